@@ -1,0 +1,73 @@
+package envelope
+
+import "fmt"
+
+// LeafType says what a leaf of the log records.
+type LeafType string
+
+// The types of leaf.
+const (
+	LeafConsumed  LeafType = "consumed"  // an envelope was used up; a verdict follows
+	LeafVerdict   LeafType = "verdict"   // a refusal or an outcome, with its bundle
+	LeafRevoked   LeafType = "revoked"   // a key, an envelope, a decision or everything so far
+	LeafRecovered LeafType = "recovered" // the ledger took a new audience after a fault
+)
+
+// LeafVersion is the version of the leaf format.
+const LeafVersion = 1
+
+// A Leaf is one entry of the ledger's Merkle log, in canonical JSON without its empty members.
+type Leaf struct {
+	Version int      `json:"version"`
+	Type    LeafType `json:"type"`
+	Time    int64    `json:"time"` // Unix milliseconds
+
+	// Who and what. Issuer, Key, Nonce and Decision are set only from an envelope that opened.
+	Envelope  Digest   `json:"envelope,omitzero"`
+	Issuer    string   `json:"issuer,omitzero"`
+	Key       string   `json:"key,omitzero"` // the fingerprint of the issuer's key
+	Nonce     string   `json:"nonce,omitzero"`
+	Decision  string   `json:"decision,omitzero"`
+	Tenant    string   `json:"tenant,omitzero"`
+	Agent     string   `json:"agent,omitzero"`
+	Session   string   `json:"session,omitzero"`
+	Approvers []Signer `json:"approvers,omitempty"`
+
+	// A verdict.
+	Verdict  Verdict `json:"verdict,omitzero"`
+	Reason   Reason  `json:"reason,omitzero"`
+	Consumed bool    `json:"consumed,omitzero"` // this verdict closes the envelope's consumption
+	ExitCode *int    `json:"exit_code,omitzero"`
+	EndedBy  string  `json:"ended_by,omitzero"`
+	Bundle   Digest  `json:"bundle,omitzero"` // of the bundle's DSSE in canonical JSON
+
+	// A revocation or a recovery.
+	Floor    int64  `json:"floor,omitzero"`
+	Audience string `json:"audience,omitzero"`
+	Note     string `json:"note,omitzero"`
+}
+
+// A Signer is a trusted name and the fingerprint of the key that it used.
+type Signer struct {
+	Name string `json:"name"`
+	Key  string `json:"key"`
+}
+
+// Leaf returns a leaf that says who and what e is about.
+func (e *Envelope) Leaf(kind LeafType, time int64, approvers []Signer) Leaf {
+	p := e.payload
+	return Leaf{
+		Version: LeafVersion, Type: kind, Time: time,
+		Envelope: e.digest, Issuer: p.Issuer, Key: e.key.ID(), Nonce: p.Nonce, Decision: p.Decision,
+		Tenant: p.Tenant, Agent: p.Agent, Session: p.Session, Approvers: approvers,
+	}
+}
+
+// ParseLeaf reads a leaf.
+func ParseLeaf(data []byte) (Leaf, error) {
+	leaf, err := DecodeCanonical[Leaf](data)
+	if err == nil && leaf.Version != LeafVersion {
+		return Leaf{}, fmt.Errorf("unknown leaf version %d", leaf.Version)
+	}
+	return leaf, err
+}
