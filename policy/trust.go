@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
@@ -97,14 +96,12 @@ func (r Root) check() error {
 	switch {
 	case r.Role != RoleIssuer && r.Role != RoleApprover && r.Role != RoleEvidence:
 		return fmt.Errorf("the role %s is not issuer, approver or evidence", envelope.Quote(string(r.Role)))
-	case r.Name == "" || r.Name == anyone:
-		return errors.New(`a key needs a name, other than "*"`)
 	case r.Key.ID() == "":
 		return fmt.Errorf("%s %s has no key", r.Role, envelope.Quote(r.Name))
 	case r.Role != RoleApprover && r.Key.Ed25519() == nil:
 		return fmt.Errorf("the key of %s %s is not plain Ed25519", r.Role, envelope.Quote(r.Name))
 	}
-	return envelope.CheckName("name", r.Name)
+	return checkPrincipal(r.Name)
 }
 
 // Add trusts one more key. A name may have several keys, so that one can be rotated.
@@ -134,7 +131,7 @@ func indented[T Trust | Export](value T, limit int) ([]byte, error) {
 	}
 	file = append(file, '\n')
 	if err := checkSize(file, limit); err != nil {
-		return nil, envelope.Refuse(envelope.BadState, "the list of keys cannot be written: "+err.Error(), "remove keys that are no longer used")
+		return nil, envelope.Refuse(envelope.BadState, "the file cannot be written: "+err.Error(), "remove keys that are no longer used")
 	}
 	return file, nil
 }

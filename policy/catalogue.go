@@ -1,0 +1,105 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/xrash/smetrics"
+
+	"github.com/talos/talos/envelope"
+)
+
+// Name is the scope and action of a capability.
+type Name string
+
+// The names.
+const (
+	FSRead       Name = "fs.read"
+	FSWrite      Name = "fs.write"
+	DeviceUse    Name = "device.use"
+	NetworkFetch Name = "network.fetch"
+	SecretUse    Name = "secret.use"
+	FileCreate   Name = "file.create"
+	FileMutate   Name = "file.mutate"
+	FileDelete   Name = "file.delete"
+	ModelRead    Name = "model.read"
+	ModelMutate  Name = "model.mutate"
+	ModelCreate  Name = "model.create"
+	ModelDelete  Name = "model.delete"
+)
+
+// form is the kind of target that a name takes.
+type form int
+
+const (
+	formPath form = iota + 1
+	formDevice
+	formHost
+	formSecret
+	formGlob
+	formModel // the only form with a selector
+)
+
+// An Entry describes one name.
+type Entry struct {
+	Name     Name   `json:"name"`
+	Example  string `json:"example"`
+	Sentence string `json:"sentence"`
+	Enforced bool   `json:"enforced"` // a grant may hold only names that are
+
+	form form
+	tier Tier // unless the target makes it red
+}
+
+var catalogue = [...]Entry{
+	{FSRead, "fs.read:/srv/data", "Read a host path and all below it.", true, formPath, Green},
+	{FSWrite, "fs.write:/srv/app", "Read, change, create and delete a host path and all below it.", true, formPath, Yellow},
+	{DeviceUse, "device.use:nvidia", "Use a device node, or a named set of them, with the ioctls that the policy lists.", true, formDevice, Yellow},
+	{NetworkFetch, "network.fetch:example.com:443", "Connect to a host on one TCP port.", false, formHost, Yellow},
+	{SecretUse, "secret.use:github", "Have a named credential added to requests, without seeing it.", false, formSecret, Yellow},
+	{FileCreate, "file.create:src/**", "Create files that match a glob inside a ref.", false, formGlob, Yellow},
+	{FileMutate, "file.mutate:src/**", "Change files that match a glob inside a ref.", false, formGlob, Yellow},
+	{FileDelete, "file.delete:src/**", "Delete files that match a glob inside a ref.", false, formGlob, Red},
+	{ModelRead, "model.read@IfcWall", "Read the entities and properties of a building model.", false, formModel, Green},
+	{ModelMutate, "model.mutate:Pset_Fire*@IfcWall&storey=EG", "Change properties of a building model's entities.", false, formModel, Yellow},
+	{ModelCreate, "model.create:IfcPropertySet", "Add entities to a building model.", false, formModel, Yellow},
+	{ModelDelete, "model.delete@IfcAnnotation", "Remove entities from a building model.", false, formModel, Red},
+}
+
+// Catalogue lists every name of the grammar.
+func Catalogue() []Entry { return slices.Clone(catalogue[:]) }
+
+// entry describes n. An unknown name has no form, is red and is not enforced.
+func (n Name) entry() Entry {
+	for _, entry := range &catalogue {
+		if entry.Name == n {
+			return entry
+		}
+	}
+	return Entry{tier: Red}
+}
+
+func (n Name) nearest() Entry {
+	distance := func(e Entry) int { return smetrics.WagnerFischer(string(n), string(e.Name), 1, 1, 1) }
+	return slices.MinFunc(catalogue[:], func(a, b Entry) int { return distance(a) - distance(b) })
+}
+
+// checkEnforced refuses a capability that no control would hold a worker to.
+func (c Capability) checkEnforced() error {
+	refuse := func(why, next string) error {
+		return envelope.Refuse(envelope.NotEnforced, fmt.Sprintf("talos cannot enforce %s: %s", envelope.Quote(c.String()), why), next)
+	}
+	switch entry := c.Name.entry(); {
+	case !entry.Enforced:
+		return refuse("it enforces only fs.read, fs.write and device.use", "leave it out")
+	case entry.form != formPath:
+		return nil
+	case Within(c.Target, "/proc"):
+		return refuse("a worker has a /proc of its own", "leave it out")
+	case Within(c.Target, "/dev") && !Within(c.Target, "/dev/shm"):
+		return refuse("a worker has a /dev of its own", "name a device with device.use")
+	case c.Name == FSWrite && Within(c.Target, "/sys"):
+		return refuse("/sys is never writable", "use fs.read")
+	}
+	return nil
+}
