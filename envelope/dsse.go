@@ -5,6 +5,8 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+
+	"github.com/go-json-experiment/json"
 )
 
 // DSSE is a Dead Simple Signing Envelope. It wraps talos envelopes and evidence alike.
@@ -26,6 +28,10 @@ func SignDSSE(key *PrivateKey, payloadType string, payload []byte) DSSE {
 	d.Signatures = []Signature{{KeyID: key.Public().ID(), Sig: key.Sign(d.PAE())}}
 	return d
 }
+
+// Canonical returns the RFC 8785 encoding of d. The members are declared in that order, which saves
+// a second pass over the payload.
+func (d DSSE) Canonical() ([]byte, error) { return json.Marshal(d) }
 
 // PAE returns the bytes that are signed. They include the payload type, so a signature made for one
 // format is worthless in another.

@@ -141,7 +141,7 @@ func Sign(key *PrivateKey, payload Payload) ([]byte, error) {
 	if err != nil {
 		return nil, Refuse(BadInput, "the envelope holds text that is not UTF-8", "correct it and authorize again")
 	}
-	file, err := json.Marshal(SignDSSE(key, PayloadType, body))
+	file, err := SignDSSE(key, PayloadType, body).Canonical()
 	if file = append(file, '\n'); len(file) > MaxEnvelopeSize {
 		return nil, errTooLarge()
 	}
@@ -173,7 +173,7 @@ type Envelope struct {
 // Payload returns what was signed.
 func (e *Envelope) Payload() Payload { return e.payload }
 
-// DSSE returns the envelope as evidence embeds it.
+// DSSE returns the envelope as evidence embeds it, with the keyid filled in.
 func (e *Envelope) DSSE() DSSE { return e.dsse }
 
 // Digest returns the digest of the payload, which names the envelope however its file was saved.
@@ -220,6 +220,7 @@ func OpenDSSE(dsse DSSE, issuers []Issuer) (*Envelope, error) {
 		return nil, Refuse(IssuerMismatch, fmt.Sprintf("the envelope names issuer %s, but its key speaks for %s", Quote(payload.Issuer), Quote(issuer.Name)),
 			"issue it under the name that the key is trusted for")
 	}
+	dsse.Signatures = []Signature{{KeyID: issuer.Key.ID(), Sig: dsse.Signatures[0].Sig}}
 	return &Envelope{payload: payload, dsse: dsse, digest: Sum(dsse.Payload), key: issuer.Key}, nil
 }
 

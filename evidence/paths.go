@@ -1,0 +1,126 @@
+package evidence
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+)
+
+// A job is one path on its way to a report. With a fault, the report is already decided.
+type job struct {
+	path   string
+	bad    *fault
+	report chan Report
+}
+
+// VerifyPaths checks bundle files, and the .json files below folders, on all cores. It passes each
+// report to emit in the order of the paths and of the names in a folder, then those about the kept
+// checkpoint and the log, and returns the status of them all.
+//
+// A folder stands for all of a host's evidence: if there is one among the paths, whatever the log
+// has and the paths lack is Incomplete.
+func (v Verifier) VerifyPaths(paths []string, emit func(Report)) Status {
+	status := Verified
+	tell := func(report Report) {
+		status = status.And(report.Status)
+		emit(report)
+	}
+	if len(paths) == 0 {
+		tell(fail(Unreadable, "no bundle was named").report(""))
+	}
+	a := v.begin()
+	cores := runtime.GOMAXPROCS(0)
+	work, ordered := make(chan job, 16*cores), make(chan job, 16*cores)
+	for range cores {
+		go func() {
+			for j := range work {
+				j.report <- a.verifyPath(j.path, j.bad)
+			}
+		}()
+	}
+	folders := false
+	go func() {
+		defer close(ordered)
+		defer close(work)
+		folders = walk(paths, func(path string, bad *fault) {
+			j := job{path, bad, make(chan Report, 1)}
+			work <- j
+			ordered <- j
+		})
+	}()
+	for j := range ordered {
+		tell(<-j.report)
+	}
+	a.conclude(folders, tell)
+	return status
+}
+
+func (a *audit) verifyPath(path string, bad *fault) Report {
+	var file []byte
+	if bad == nil {
+		file, bad = readFile(path, MaxBundleSize)
+	}
+	if bad != nil {
+		return bad.report(path)
+	}
+	report := a.verify(file, nil)
+	report.Path = path
+	return report
+}
+
+// walk visits each path at least once, and reports whether one was a folder.
+func walk(paths []string, visit func(path string, bad *fault)) (folders bool) {
+	for _, root := range paths {
+		if info, err := os.Stat(root); err != nil || !info.IsDir() {
+			visit(root, unreadable(err))
+			continue
+		}
+		folders = true
+		empty := true
+		// The separator makes WalkDir enter a root that is a link. It enters no other, so a link is
+		// visited, and one to a folder is reported rather than skipped.
+		_ = filepath.WalkDir(root+string(filepath.Separator), func(path string, entry fs.DirEntry, err error) error {
+			if err != nil || entry.Type() == fs.ModeSymlink || !entry.IsDir() && strings.HasSuffix(path, ".json") {
+				empty = false
+				visit(path, unreadable(err))
+			}
+			return nil
+		})
+		if empty {
+			visit(root, fail(Incomplete, "the folder holds no bundle"))
+		}
+	}
+	return folders
+}
+
+// conclude reports on the kept checkpoint and the log, after the last bundle.
+func (a *audit) conclude(folders bool, tell func(Report)) {
+	if a.keptFault != nil {
+		tell(a.keptFault.report(""))
+	}
+	if a.logFault != nil {
+		tell(a.logFault.report(a.LogDir))
+	}
+	if a.log == nil {
+		return
+	}
+	sound, coverage := worst(a.keptFault, a.logFault) == nil, "Only files were named, so missing bundles were not looked for."
+	if folders {
+		coverage = "Every verdict has its bundle, and every consumption its verdict."
+		a.log.gaps(func(cause string) {
+			sound = false
+			tell(fail(Incomplete, cause).report(a.LogDir))
+		})
+	}
+	if !sound {
+		return
+	}
+	account := []string{fmt.Sprintf("The log has the %d entries that its checkpoint covers, and consumes no envelope twice.", a.log.tree.size), coverage}
+	if a.kept != nil {
+		account = append(account, fmt.Sprintf("It grew from the kept checkpoint of %d entries.", a.kept.N))
+	}
+	tell(Report{Path: a.LogDir, Status: Verified, Account: account})
+}
