@@ -1,0 +1,93 @@
+package ledger
+
+import (
+	"cmp"
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/talos/talos/envelope"
+)
+
+// Create makes an empty ledger with a random audience in the folder dir. It overwrites nothing. If
+// it is interrupted, no ledger opens there until it is called again.
+func Create(dir string) error {
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return refusal(err)
+	}
+	unlock, err := lockWriter(dir, lockWait)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	has := func(name string) bool { return exists(filepath.Join(dir, name)) }
+	switch {
+	case has(dbName) && !has(markName) && has(markName+newSuffix):
+		return install(dir, markName)
+	case slices.ContainsFunc([]string{dbName, walName, markName, revokedName}, has):
+		return envelope.Refuse(envelope.BadState, envelope.Quote(dir)+" holds a ledger already, or what is left of one",
+			"use it as it is, or run `talos ledger recover`")
+	}
+	return build(dir, func(*tx) {})
+}
+
+// build makes a new database whose first commit holds what fill writes, and puts it and its mark in
+// place. The caller holds the write lock.
+func build(dir string, fill func(*tx)) error {
+	path := filepath.Join(dir, dbName+newSuffix)
+	for _, suffix := range []string{"", "-wal", "-shm", "-journal"} {
+		if err := os.Remove(path + suffix); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return refusal(err)
+		}
+	}
+	// SQLite gives its other files the mode of this one.
+	if err := writeSynced(path, os.O_EXCL, nil); err != nil {
+		return refusal(err)
+	}
+	c, err := dial(path)
+	if c != nil {
+		defer c.raw.Close()
+	}
+	if err != nil {
+		return err
+	}
+	var tag [4]byte
+	_, _ = rand.Read(tag[:]) // never fails
+	t := &tx{conn: c, head: head{stamp: stamp{tag: binary.BigEndian.Uint32(tag[:])}, audience: envelope.NewID()}}
+	t.exec(fmt.Sprintf("BEGIN IMMEDIATE; PRAGMA application_id=%d; %s", int32(t.tag), schema))
+	t.exec("INSERT INTO head(version, tag) VALUES(?, ?)", int64(schemaVersion), int64(t.tag))
+	fill(t)
+	t.commit()
+	t.exec("PRAGMA wal_checkpoint(TRUNCATE)") // closing would too, but would not report a failure
+	if err := cmp.Or(c.finish(nil), c.close()); err != nil {
+		return err
+	}
+	if err := stageMark(dir, t.markAt(t.serial)); err != nil {
+		return err
+	}
+	return install(dir, dbName, markName)
+}
+
+func stageMark(dir string, m mark) error {
+	return refusal(writeSynced(filepath.Join(dir, markName+newSuffix), os.O_TRUNC, m.encode()))
+}
+
+// install puts staged files in place, durably and in order.
+func install(dir string, names ...string) error {
+	for _, name := range names {
+		path := filepath.Join(dir, name)
+		if err := os.Rename(path+newSuffix, path); err != nil {
+			return refusal(err)
+		}
+		if err := syncDir(dir); err != nil {
+			return refusal(err)
+		}
+	}
+	return nil
+}

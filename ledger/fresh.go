@@ -1,0 +1,53 @@
+package ledger
+
+import (
+	"fmt"
+
+	"github.com/talos/talos/envelope"
+)
+
+func (l *Ledger) identify() [3]fileID {
+	return [3]fileID{idOf(l.path(dbName)), idOf(l.path(walName)), idOf(l.path(shmName))}
+}
+
+// checkMain compares ledger.db itself with the mark, and returns the mark and the file's serial.
+func (l *Ledger) checkMain() (mark, serial, error) {
+	m, err := readMark(l.dir)
+	if err != nil {
+		return mark{}, 0, err
+	}
+	main, err := l.main.stamp()
+	switch {
+	case err != nil:
+	case main.tag != m.tag:
+		err = errForeign(dbName + " belongs to another ledger than " + markName)
+	case main.serial.before(m.main):
+		err = errRolledBack(dbName + " is behind its mark")
+	}
+	return m, main.serial, err
+}
+
+// begin starts a transaction on c, and fails it unless the ledger is the current one. The mark and
+// the header are read before the snapshot is taken, so no commit can put them ahead of it.
+func (l *Ledger) begin(c *conn, statement string) (*tx, serial) {
+	if now := l.identify(); now[0] == (fileID{}) {
+		c.fail(errMissing(l.dir))
+	} else if now != l.opened {
+		c.fail(envelope.Refuse(envelope.LedgerForeign, "a file of the ledger was replaced or removed while in use", "start talos again"))
+	}
+	m, main, err := l.checkMain()
+	c.fail(err)
+	t := c.begin(statement)
+	t.mark = m
+	switch {
+	case t.audience != m.audience:
+		c.fail(errForeign("the ledger has another audience than its mark"))
+	case t.log.size < m.tree.N:
+		c.fail(errRolledBack(fmt.Sprintf("its log has %d leaves, and its mark has seen %d", t.log.size, m.tree.N)))
+	case t.log.size == m.tree.N && t.log.tree() != m.tree:
+		c.fail(errRolledBack("its log has another root than its mark"))
+	case t.serial.before(m.serial) || t.serial.before(main):
+		c.fail(errRolledBack("its last commits are gone"))
+	}
+	return t, main
+}

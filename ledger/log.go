@@ -1,0 +1,131 @@
+package ledger
+
+import (
+	"iter"
+
+	"golang.org/x/mod/sumdb/tlog"
+
+	"github.com/talos/talos/envelope"
+)
+
+// An Inclusion proves that a leaf is the last of a tree.
+type Inclusion struct {
+	Index int64
+	Leaf  []byte
+	Proof []tlog.Hash
+	Tree  tlog.Tree // of size Index+1
+}
+
+// checkLeaf refuses a leaf before it can fail a commit that others share.
+func checkLeaf(leaf envelope.Leaf) error {
+	if leaf.Time <= 0 && leaf.Type != envelope.LeafVerdict { // a verdict may be about just that
+		return envelope.Refuse(envelope.NoClock, "the clock is not set", "set it and try again")
+	}
+	if _, err := envelope.Canonical(leaf); err != nil {
+		return envelope.Refuse(envelope.BadInput, "text for the log is not UTF-8", "correct it and try again")
+	}
+	return nil
+}
+
+// Record appends a verdict to the log durably, and stores the DSSE that leaf.Bundle is the digest
+// of, if there is one. The verdict of a run closes its consumption, which can happen only once, and
+// releases it. A refusal closes nil.
+func (l *Ledger) Record(leaf envelope.Leaf, dsse []byte, closes *Consumption) (Inclusion, error) {
+	if leaf.Version != envelope.LeafVersion || leaf.Type != envelope.LeafVerdict || leaf.Consumed != (closes != nil) ||
+		closes != nil && closes.id != identity(leaf.Issuer, leaf.Nonce) || len(dsse) > 0 && leaf.Bundle != envelope.Sum(dsse) {
+		return Inclusion{}, envelope.Refuse(envelope.InternalError, "the leaf is not the verdict of this bundle and consumption", reportBug)
+	}
+	if err := checkLeaf(leaf); err != nil {
+		return Inclusion{}, err
+	}
+	var inclusion Inclusion
+	err := l.write(func(t *tx) (err error) {
+		inclusion, err = t.record(leaf, dsse, closes)
+		return err
+	})
+	if err != nil {
+		return Inclusion{}, err
+	}
+	closes.Release()
+	return inclusion, nil
+}
+
+func (t *tx) record(leaf envelope.Leaf, dsse []byte, closes *Consumption) (Inclusion, error) {
+	if closes != nil {
+		if t.exec("DELETE FROM unfinished WHERE leaf = ? AND id = ?", closes.Index, closes.id[:]) != 1 {
+			return Inclusion{}, envelope.Refuse(envelope.EvidenceFailed, "the run has a verdict already, or a recovery lost its consumption",
+				"look it up with `talos audit`")
+		}
+		t.exec("UPDATE consumptions SET verdict = ? WHERE id = ?", t.log.size, closes.id[:])
+	}
+	inclusion := t.append(leaf)
+	if len(dsse) > 0 {
+		t.exec("INSERT INTO bundles VALUES(?, ?, ?)", inclusion.Index, packHashes(inclusion.Proof), dsse)
+	}
+	return inclusion, nil
+}
+
+// Head returns the size and the root of the log.
+func (l *Ledger) Head() (tree tlog.Tree, err error) {
+	err = l.read(func(t *tx) error {
+		tree = t.log.tree()
+		return nil
+	})
+	return tree, err
+}
+
+// A RawLeaf is a leaf as it is hashed, and its place in the log.
+type RawLeaf struct {
+	Index int64
+	Data  []byte
+}
+
+// Leaves streams the log in order, from one snapshot. An error ends the stream.
+func (l *Ledger) Leaves() iter.Seq2[RawLeaf, error] {
+	return stream(l, "SELECT leaf, data FROM leaves ORDER BY leaf", func(r row) RawLeaf { return RawLeaf{r.int(0), r.blob(1)} })
+}
+
+// Stored is all that it takes to write a verdict's bundle again.
+type Stored struct {
+	Inclusion
+	DSSE []byte
+}
+
+// Bundles streams the bundles that are not forgotten, in order, from one snapshot. An error ends
+// the stream.
+func (l *Ledger) Bundles() iter.Seq2[Stored, error] {
+	return stream(l, "SELECT leaf, data, proof, dsse FROM bundles LEFT JOIN leaves USING (leaf) ORDER BY leaf", func(r row) Stored {
+		index, leaf, proof := r.int(0), r.blob(1), r.hashes(2)
+		return Stored{Inclusion{index, leaf, proof, tlog.Tree{N: index + 1, Hash: climb(tlog.RecordHash(leaf), proof)}}, r.blob(3)}
+	})
+}
+
+func stream[T RawLeaf | Stored](l *Ledger, query string, decode func(row) T) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		wanted := true
+		err := l.scan(func(t *tx) error {
+			for r := range t.rows(query) {
+				if value := decode(r); t.err == nil && !yield(value, nil) {
+					wanted = false
+					break
+				}
+			}
+			return nil
+		})
+		if err != nil && wanted {
+			var none T
+			yield(none, err)
+		}
+	}
+}
+
+// Forget drops the stored bundles of these leaves, once the caller has archived them. The leaves
+// and the consumptions stay.
+func (l *Ledger) Forget(indexes ...int64) error {
+	return l.write(func(t *tx) error {
+		for _, index := range indexes {
+			t.exec("DELETE FROM bundles WHERE leaf = ?", index)
+		}
+		return nil
+	})
+}

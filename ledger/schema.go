@@ -1,0 +1,111 @@
+package ledger
+
+import (
+	"fmt"
+
+	"github.com/talos/talos/envelope"
+)
+
+const schemaVersion = 1
+
+// Everything but the leaves, the drafts and the DSSEs follows from the leaves; Verify checks that.
+// A column named leaf or verdict holds an index into the log.
+const schema = `
+CREATE TABLE head(version INT, tag INT, serial INT, audience TEXT, size INT, peaks BLOB, floor INT, clock INT, halt INT);
+CREATE TABLE leaves(leaf INTEGER PRIMARY KEY, data BLOB);
+CREATE TABLE consumptions(id BLOB PRIMARY KEY, leaf INT, verdict INT) WITHOUT ROWID;
+CREATE TABLE unfinished(leaf INTEGER PRIMARY KEY, id BLOB, draft BLOB);
+CREATE TABLE bundles(leaf INTEGER PRIMARY KEY, proof BLOB, dsse BLOB);
+CREATE TABLE revocations(subject TEXT PRIMARY KEY, leaf INT) WITHOUT ROWID`
+
+// A serial counts commits. It has the 32 bits of SQLite's user_version, and wraps around.
+type serial uint32
+
+func (s serial) before(other serial) bool { return int32(s-other) < 0 }
+
+// A stamp says which ledger a file belongs to, and how new it is.
+type stamp struct {
+	tag    uint32 // random; unlike the audience, it outlives a recovery that keeps the log
+	serial serial
+}
+
+// head is the one row that every commit rewrites. Times are Unix milliseconds.
+type head struct {
+	stamp
+	audience string
+	log      frontier
+	floor    int64 // envelopes issued at or before it are void
+	clock    int64 // the latest time at which one was consumed
+	halt     int64 // runs consumed before this leaf must end
+}
+
+// apply moves h past one leaf, and returns the leaf's proof.
+func (h *head) apply(leaf envelope.Leaf, data []byte) Inclusion {
+	index := h.log.size
+	switch {
+	case leaf.Type == envelope.LeafConsumed:
+		h.clock = max(h.clock, leaf.Time)
+	case leaf.Type == envelope.LeafRevoked && leaf.Floor != 0:
+		h.floor, h.halt = leaf.Floor, index
+	case leaf.Type == envelope.LeafRecovered:
+		h.audience, h.floor, h.clock, h.halt = leaf.Audience, leaf.Floor, leaf.Time, index
+	}
+	proof := h.log.append(data)
+	return Inclusion{Index: index, Leaf: data, Proof: proof, Tree: h.log.tree()}
+}
+
+// A tx is a transaction, and the head as it has left it so far.
+type tx struct {
+	*conn
+	head
+	mark mark // as it was before the transaction began
+}
+
+// begin starts a transaction. It first drops SQLite's cached pages, which would hide that a file
+// was overwritten in place.
+func (c *conn) begin(statement string) *tx {
+	c.exec("PRAGMA shrink_memory; " + statement)
+	r := c.row("SELECT version, tag, serial, audience, size, peaks, floor, clock, halt FROM head")
+	if version := r.int(0); version != schemaVersion {
+		c.fail(envelope.Refuse(envelope.BadState, fmt.Sprintf("the ledger has schema version %d", version), "upgrade talos"))
+	}
+	h := head{
+		stamp: stamp{uint32(r.int(1)), serial(r.int(2))}, audience: r.text(3),
+		log: frontier{r.int(4), r.hashes(5)}, floor: r.int(6), clock: r.int(7), halt: r.int(8),
+	}
+	if !h.log.valid() {
+		c.fail(errCorrupt("the log's size and its peaks disagree"))
+		h.log = frontier{}
+	}
+	return &tx{conn: c, head: h}
+}
+
+// append adds a leaf to the log.
+func (t *tx) append(leaf envelope.Leaf) Inclusion {
+	data, err := envelope.Canonical(leaf)
+	t.fail(err)
+	t.exec("INSERT INTO leaves VALUES(?, ?)", t.log.size, data)
+	return t.apply(leaf, data)
+}
+
+// leaf returns a leaf that must exist.
+func (t *tx) leaf(index int64) envelope.Leaf {
+	return t.parse(index, t.row("SELECT data FROM leaves WHERE leaf = ?", index).blob(0))
+}
+
+func (t *tx) parse(index int64, data []byte) envelope.Leaf {
+	leaf, err := envelope.ParseLeaf(data)
+	if err != nil {
+		t.fail(errCorrupt(fmt.Sprintf("leaf %d cannot be read", index)))
+	}
+	return leaf
+}
+
+// commit makes the transaction durable. The serial goes into the file's header too, where it can be
+// read without the WAL.
+func (t *tx) commit() {
+	t.serial++
+	t.exec("UPDATE head SET serial = ?, audience = ?, size = ?, peaks = ?, floor = ?, clock = ?, halt = ?",
+		int64(t.serial), t.audience, t.log.size, packHashes(t.log.peaks), t.floor, t.clock, t.halt)
+	t.exec(fmt.Sprintf("PRAGMA user_version=%d; COMMIT", int32(t.serial)))
+}

@@ -1,0 +1,125 @@
+package ledger
+
+import "github.com/talos/talos/envelope"
+
+// maxWALFrames keeps the WAL short: a process that opens the ledger alone must read all of it.
+const maxWALFrames = 100
+
+// check refuses unless the ledger is open and the current one.
+func (l *Ledger) check() error { return l.read(func(*tx) error { return nil }) }
+
+// read runs a short query on a checked snapshot.
+func (l *Ledger) read(query func(*tx) error) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.db == nil {
+		return errClosed
+	}
+	return l.readOn(l.db, query)
+}
+
+// scan is read for a long query. It has a connection of its own, so it holds up nobody.
+func (l *Ledger) scan(query func(*tx) error) error {
+	if err := l.check(); err != nil {
+		return err
+	}
+	c, err := l.main.connect()
+	if err != nil {
+		return err
+	}
+	defer l.main.disconnect(c)
+	return l.readOn(c, query)
+}
+
+func (l *Ledger) readOn(c *conn, query func(*tx) error) (err error) {
+	defer func() { err = c.finish(err) }()
+	if t, _ := l.begin(c, "BEGIN"); c.err == nil {
+		return query(t)
+	}
+	return nil
+}
+
+// A change is one caller's part of a commit. Its function either refuses before it has written
+// anything, or returns nil.
+type change struct {
+	apply func(*tx) error
+	err   error
+	done  chan struct{}
+}
+
+// write applies a change durably. Callers that wait at the same time share one commit.
+func (l *Ledger) write(apply func(*tx) error) error {
+	c := &change{apply: apply, done: make(chan struct{})}
+	l.queueMu.Lock()
+	l.queue = append(l.queue, c)
+	l.queueMu.Unlock()
+	select {
+	case <-c.done:
+	case l.turn <- struct{}{}:
+		defer func() { <-l.turn }()
+		select {
+		case <-c.done:
+		default:
+			l.commitQueue()
+		}
+	}
+	return c.err
+}
+
+var errPanicked = envelope.Refuse(envelope.InternalError, "a commit to the ledger was cut short", reportBug)
+
+func (l *Ledger) commitQueue() {
+	unlock, err := lockWriter(l.dir, lockWait)
+	l.queueMu.Lock()
+	batch := l.queue
+	l.queue = nil
+	l.queueMu.Unlock()
+	defer func() {
+		for _, c := range batch {
+			if err != nil {
+				c.err = err // also in place of a refusal, which may rest on a change that is now undone
+			}
+			close(c.done)
+		}
+	}()
+	if err == nil {
+		defer unlock()
+		err = errPanicked // stands unless commit returns
+		err = l.commit(batch)
+	}
+}
+
+func (l *Ledger) commit(batch []*change) (err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.db == nil {
+		return errClosed
+	}
+	defer func() { err = l.db.finish(err) }()
+	l.shortenWAL()
+	t, main := l.begin(l.db, "BEGIN IMMEDIATE")
+	// This commit may start the WAL afresh. From then on no older ledger.db fits under it.
+	l.advanceMark(t, main)
+	changed := false
+	for _, c := range batch {
+		if t.err == nil {
+			c.err = c.apply(t)
+			changed = changed || c.err == nil
+		}
+	}
+	if changed {
+		t.commit()
+		l.advanceMark(t, main)
+	}
+	return nil
+}
+
+// shortenWAL checkpoints before a write, which then starts the WAL afresh. SQLite's own checkpoint
+// comes after a commit and is forgotten when the process exits, so processes that commit once would
+// each repeat it while the WAL grew without end.
+func (l *Ledger) shortenWAL() {
+	if l.db.row("PRAGMA wal_checkpoint(NOOP)").int(1) >= maxWALFrames {
+		l.begin(l.db, "BEGIN") // only files that belong together may be merged
+		l.db.exec("ROLLBACK; PRAGMA wal_checkpoint(PASSIVE)")
+	}
+}

@@ -1,0 +1,110 @@
+package ledger
+
+import (
+	"fmt"
+	"slices"
+
+	"golang.org/x/mod/sumdb/tlog"
+
+	"github.com/talos/talos/envelope"
+)
+
+// Verify recomputes the log from its leaves, in constant memory, and checks it against the head and
+// the mark. Every other row must follow from a leaf, and every leaf must have its rows.
+func (l *Ledger) Verify() (tlog.Tree, error) {
+	var tree tlog.Tree
+	err := l.scan(func(t *tx) error {
+		t.verify()
+		tree = t.log.tree()
+		return nil
+	})
+	if err != nil {
+		return tlog.Tree{}, err
+	}
+	return tree, nil
+}
+
+// An audit replays the log. It counts the rows that the leaves account for.
+type audit struct {
+	*tx
+	consumptions, unfinished, verdicts, revocations, bundles int64
+}
+
+// verify fails t at the first flaw.
+func (t *tx) verify() {
+	if report := t.row("PRAGMA integrity_check(1)").text(0); report != "ok" {
+		t.fail(errCorrupt(report))
+	}
+	a, replayed := audit{tx: t}, head{audience: t.audience}
+	for r := range t.rows("SELECT leaf, data FROM leaves ORDER BY leaf") {
+		leaf := t.parse(r.int(0), r.blob(1))
+		inclusion := replayed.apply(leaf, r.blob(1))
+		if r.int(0) != inclusion.Index || !a.rowsAgree(inclusion.Index, leaf) || !a.bundleAgrees(inclusion, leaf) {
+			t.fail(errCorrupt(fmt.Sprintf("leaf %d is missing or disagrees with the tables", inclusion.Index)))
+		}
+		if inclusion.Tree.N == t.mark.tree.N && inclusion.Tree != t.mark.tree {
+			t.fail(errCorrupt("its leaves do not give the root in its mark"))
+		}
+	}
+	if replayed.log.size != t.log.size || !slices.Equal(replayed.log.peaks, t.log.peaks) {
+		t.fail(errCorrupt("its leaves do not give its root"))
+	}
+	if replayed.audience != t.audience || replayed.floor != t.floor || replayed.clock != t.clock || replayed.halt != t.halt {
+		t.fail(errCorrupt("its audience, floor or clock mark does not follow from the log"))
+	}
+	count := func(table string) int64 { return t.row("SELECT count(*) FROM " + table).int(0) }
+	if count("head") != 1 || count("consumptions") != a.consumptions || count("unfinished") != a.unfinished ||
+		count("revocations") != a.revocations || count("bundles") != a.bundles || a.consumptions != a.unfinished+a.verdicts {
+		t.fail(errCorrupt("it holds rows that the log does not account for"))
+	}
+}
+
+func (a *audit) rowsAgree(index int64, leaf envelope.Leaf) bool {
+	id := identity(leaf.Issuer, leaf.Nonce)
+	consumption := func() row { return a.row("SELECT leaf, verdict FROM consumptions WHERE id = ?", id[:]) }
+	switch leaf.Type {
+	case envelope.LeafConsumed:
+		a.consumptions++
+		r := consumption()
+		if !r.found() || r.int(0) != index {
+			return false
+		}
+		if r.int(1) != stillOpen {
+			return r.int(1) > index
+		}
+		a.unfinished++
+		return a.row("SELECT 1 FROM unfinished WHERE leaf = ? AND id = ?", index, id[:]).found()
+	case envelope.LeafVerdict:
+		if !leaf.Consumed {
+			return true
+		}
+		a.verdicts++
+		r := consumption()
+		return r.found() && r.int(1) == index
+	case envelope.LeafRevoked:
+		for _, s := range subjects(leaf) {
+			r := a.revocation(s)
+			if !r.found() || r.int(0) > index {
+				return false
+			}
+			if r.int(0) == index {
+				a.revocations++
+			}
+		}
+		return true
+	default:
+		return leaf.Type == envelope.LeafRecovered
+	}
+}
+
+func (a *audit) bundleAgrees(inclusion Inclusion, leaf envelope.Leaf) bool {
+	if leaf.Bundle == "" {
+		return true
+	}
+	r := a.row("SELECT proof, dsse FROM bundles WHERE leaf = ?", inclusion.Index)
+	if !r.found() {
+		return true // archived
+	}
+	a.bundles++
+	return slices.Equal(r.hashes(0), inclusion.Proof) && envelope.Sum(r.blob(1)) == leaf.Bundle
+}
