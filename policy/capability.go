@@ -43,12 +43,6 @@ func (c Capability) String() string {
 // MarshalText is String.
 func (c Capability) MarshalText() ([]byte, error) { return []byte(c.String()), nil }
 
-// UnmarshalText is ParseCapability.
-func (c *Capability) UnmarshalText(text []byte) (err error) {
-	*c, err = ParseCapability(string(text))
-	return err
-}
-
 // ParseCapability reads a capability whose path, if it has one, is canonical. A path runs to the end
 // of s, trailing spaces included: dropping them would name another file.
 func ParseCapability(s string) (Capability, error) {

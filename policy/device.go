@@ -107,7 +107,7 @@ func canonicalIoctl(text string) (string, error) {
 }
 
 func (s *deviceSet) settle(name string) error {
-	key, builtIn := "devices."+envelope.Escape(name), builtInDevices()[name]
+	key, builtIn := "devices."+name, builtInDevices()[name]
 	return cmp.Or(
 		at(key, checkLabel(name)),
 		at(key+".nodes", settleList(&s.Nodes, builtIn.Nodes, kept(checkNode))),

@@ -30,8 +30,10 @@ type document struct {
 }
 
 type issuerRules struct {
-	Tenants []string     `toml:"tenants" json:"tenants"`
-	Ceiling Capabilities `toml:"ceiling" json:"ceiling"`
+	Tenants []string `toml:"tenants" json:"tenants"`
+	Ceiling []string `toml:"ceiling" json:"ceiling"`
+
+	ceiling Capabilities
 }
 
 type approvalRules struct {
@@ -85,7 +87,7 @@ type workerRules struct {
 
 type previous struct {
 	Digest envelope.Digest `toml:"digest" json:"digest"`
-	Until  instant         `toml:"until" json:"until"`
+	Until  time.Time       `toml:"until" json:"until"`
 }
 
 const (
@@ -107,8 +109,8 @@ func (d *document) settle() error {
 		between("envelope.approval_ttl", e.ApprovalTTL.Duration, time.Millisecond, maxDuration),
 		between("envelope.max_lifetime", e.MaxLifetime.Duration, time.Millisecond, maxDuration),
 		between("envelope.skew", e.Skew.Duration, 0, maxSkew),
-		at("limits.default", d.Limits.Default.check()),
-		at("limits.max", d.Limits.Max.check()),
+		d.Limits.Default.check("limits.default"),
+		d.Limits.Max.check("limits.max"),
 		d.Risk.settle(),
 		at("worker.base", settleList(&w.Base, defaultBase, kept(checkBase))),
 		between("worker.uid", w.UID, 1, math.MaxInt32),
@@ -120,8 +122,7 @@ func (d *document) settle() error {
 	}
 	for _, name := range slices.Sorted(maps.Keys(d.Issuers)) {
 		issuer := d.Issuers[name]
-		issuer.Ceiling = issuer.Ceiling.sorted()
-		errs = append(errs, at("issuers", checkPrincipal(name)), at("issuers."+envelope.Escape(name)+".tenants", settleNames(&issuer.Tenants)))
+		errs = append(errs, issuer.settle(name))
 		d.Issuers[name] = issuer
 	}
 	for _, name := range slices.Sorted(maps.Keys(d.Devices)) {
@@ -129,21 +130,34 @@ func (d *document) settle() error {
 		errs = append(errs, set.settle(name))
 		d.Devices[name] = set
 	}
-	if d.Previous != nil && (!d.Previous.Digest.Valid() || d.Previous.Until.milliseconds <= 0) {
-		errs = append(errs, errors.New(`previous needs a digest ("sha256:" and 64 lower-case hex digits) and a time, until`))
+	if d.Previous != nil {
+		errs = append(errs, at("previous", d.Previous.settle()))
 	}
 	return cmp.Or(errs...)
 }
 
-func (l limits) check() error {
-	return cmp.Or(between("timeout", l.Timeout.Duration, time.Millisecond, maxDuration), between("pids", l.Pids, 1, maxInteger))
+func (i *issuerRules) settle(name string) error {
+	ceiling, err := ParseCapabilities(i.Ceiling)
+	i.ceiling, i.Ceiling = ceiling, asSet(ceiling.Strings())
+	key := "issuers." + name
+	return cmp.Or(at(key, checkPrincipal(name)), at(key+".tenants", settleNames(&i.Tenants)), at(key+".ceiling", err))
+}
+
+func (p *previous) settle() error {
+	if !p.Digest.Valid() || p.Until.IsZero() {
+		return errors.New(`it needs a digest ("sha256:" and 64 lower-case hex digits) and a time, until`)
+	}
+	p.Until = p.Until.UTC()
+	return nil
+}
+
+func (l limits) check(key string) error {
+	return cmp.Or(between(key+".timeout", l.Timeout.Duration, time.Millisecond, maxDuration), between(key+".pids", l.Pids, 1, maxInteger))
 }
 
 func (r *riskRules) settle() error {
 	err := at("risk.sensitive", settleList(&r.Sensitive, defaultSensitive, kept(checkSensitive)))
-	if len(r.Sensitive) == 0 || len(r.ControlPorts) == 0 {
-		return cmp.Or(err, errors.New("risk: an empty list would lower tiers, so leave the key out or name an entry"))
-	}
+	err = cmp.Or(err, notEmpty("risk.sensitive", len(r.Sensitive)), notEmpty("risk.control_ports", len(r.ControlPorts)))
 	r.ControlPorts = asSet(r.ControlPorts)
 	for _, port := range r.ControlPorts {
 		err = cmp.Or(err, between("risk.control_ports", port, 1, math.MaxUint16))
@@ -151,17 +165,31 @@ func (r *riskRules) settle() error {
 	return err
 }
 
-func between[T int | int64 | time.Duration](key string, n, low, high T) error {
-	if n < low || n > high {
-		return fmt.Errorf("%s must be from %v to %v", key, low, high)
+func notEmpty(key string, length int) error {
+	if length == 0 {
+		return at(key, errors.New("an empty list would lower tiers, so name an entry or leave the key out"))
 	}
 	return nil
 }
 
+func between[T int | int64 | time.Duration](key string, n, low, high T) error {
+	if n < low || n > high {
+		return at(key, fmt.Errorf("it must be from %v to %v", low, high))
+	}
+	return nil
+}
+
+type keyError struct {
+	key string
+	err error
+}
+
+func (e *keyError) Error() string { return e.key + ": " + e.err.Error() }
+
 // at names the key that err is about.
 func at(key string, err error) error {
 	if err != nil {
-		return fmt.Errorf("%s: %w", key, err)
+		return &keyError{key, err}
 	}
 	return nil
 }

@@ -85,7 +85,7 @@ func checkEnforced(g Grant, payload envelope.Payload) error {
 func (p *Policy) checkIssuer(payload envelope.Payload, g Grant) error {
 	issuer, known := p.document.Issuers[payload.Issuer]
 	name := envelope.Quote(payload.Issuer)
-	switch above := Diff(issuer.Ceiling, g.Allow); {
+	switch above := Diff(issuer.ceiling, g.Allow); {
 	case !known:
 		return envelope.Refuse(envelope.TenantNotAllowed, "the policy has no issuer "+name, "add [issuers."+name+"] to policy.toml, with its tenants and ceiling")
 	case !lists(issuer.Tenants, payload.Tenant):

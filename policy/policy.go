@@ -8,13 +8,10 @@ package policy
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
-	"github.com/pelletier/go-toml/v2"
 
 	"github.com/talos/talos/envelope"
 )
@@ -39,13 +36,16 @@ func Parse(file []byte) (*Policy, error) {
 		return nil, errPolicy(err)
 	}
 	d := defaults()
-	if err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&d); err != nil {
-		return nil, errPolicy(explainTOML(err))
+	if err := decodeTOML(text, &d); err != nil {
+		return nil, errPolicy(err)
 	}
 	for name := range builtInDevices() {
 		if _, ok := d.Devices[name]; !ok {
 			d.Devices[name] = deviceSet{}
 		}
+	}
+	if err := d.settle(); err != nil {
+		return nil, errPolicy(withLine(text, err))
 	}
 	return newPolicy(d)
 }
@@ -53,6 +53,9 @@ func Parse(file []byte) (*Policy, error) {
 // ParseJSON reads what JSON wrote, however it has been indented since.
 func ParseJSON(file []byte) (*Policy, error) {
 	d, err := decode[document](file, maxExportSize)
+	if err == nil {
+		err = d.settle()
+	}
 	if err != nil {
 		return nil, errPolicy(err)
 	}
@@ -69,9 +72,6 @@ func ParseJSON(file []byte) (*Policy, error) {
 }
 
 func newPolicy(d document) (*Policy, error) {
-	if err := d.settle(); err != nil {
-		return nil, errPolicy(err)
-	}
 	json, err := envelope.Canonical(d)
 	if err == nil {
 		err = checkSize(json, MaxPolicySize)
@@ -85,20 +85,7 @@ func newPolicy(d document) (*Policy, error) {
 }
 
 func errPolicy(err error) error {
-	return envelope.Refuse(envelope.BadPolicy, "the policy is not valid: "+envelope.Escape(err.Error()), "correct policy.toml (docs/policy.md lists every key)")
-}
-
-func explainTOML(err error) error {
-	first, ok := errors.AsType[*toml.DecodeError](err)
-	if !ok {
-		return err
-	}
-	line, _ := first.Position()
-	key, cause := envelope.Quote(strings.Join(first.Key(), ".")), strings.TrimPrefix(first.Error(), "toml: ")
-	if _, unknown := errors.AsType[*toml.StrictMissingError](err); unknown {
-		cause = "unknown key " + key
-	}
-	return fmt.Errorf("line %d: %s", line, cause)
+	return envelope.Refuse(envelope.BadPolicy, "the policy is not valid: "+envelope.Escape(err.Error()), "correct it as docs/policy.md describes")
 }
 
 // JSON returns the policy's value in canonical JSON.
@@ -126,7 +113,7 @@ func (p *Policy) Skew() time.Duration { return p.document.Envelope.Skew.Duration
 // The caller must then have both policies judge them.
 func (p *Policy) AcceptsPrevious(digest envelope.Digest, now time.Time) bool {
 	previous := p.document.Previous
-	return previous != nil && previous.Digest == digest && now.UnixMilli() < previous.Until.milliseconds
+	return previous != nil && previous.Digest == digest && now.Before(previous.Until)
 }
 
 // MayApprove reports whether the approval of this trusted approver counts.

@@ -2,11 +2,10 @@ package policy
 
 import (
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/dustin/go-humanize"
 
 	"github.com/talos/talos/envelope"
 )
@@ -14,17 +13,23 @@ import (
 // maxInteger is the largest number that canonical JSON keeps exact.
 const maxInteger = 1<<53 - 1
 
-// ParseSize reads a positive number of bytes, such as "512MiB", "1.5GB" or "4096".
+// ParseSize reads a positive number of bytes, such as "512MiB", "1.5GB" or "4096". It takes no comma,
+// which is a decimal point to some people and groups thousands for others.
+//
+// go-humanize would do, but its package init costs every talos process 0.12 ms.
 func ParseSize(s string) (int64, error) {
-	n, err := humanize.ParseBytes(trim(s))
-	// A comma is a decimal point to some and groups thousands for others.
-	if err != nil || n == 0 || n > maxInteger || strings.Contains(s, ",") {
+	text := strings.ToLower(trim(s))
+	unit := strings.TrimLeft(text, "0123456789.")
+	n, err := strconv.ParseFloat(strings.TrimSuffix(text, unit), 64)
+	n *= map[string]float64{
+		"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15,
+		"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40, "pi": 1 << 50,
+	}[strings.TrimSuffix(trim(unit), "b")]
+	if err != nil || n < 1 || n > maxInteger {
 		return 0, envelope.Refuse(envelope.BadInput, envelope.Quote(s)+" is not a size from 1 byte to 8 PiB", `write it like "512MiB" or "1.5GB"`)
 	}
-	return int64(n), nil
+	return int64(math.Round(n)), nil
 }
-
-// The units below are structs, so that the TOML decoder cannot take a bare number for one.
 
 type size struct{ bytes int64 }
 
@@ -43,21 +48,5 @@ func (d *duration) UnmarshalText(text []byte) (err error) {
 	if d.Duration, err = time.ParseDuration(trim(string(text))); err != nil {
 		return fmt.Errorf(`%s is not a duration like "90s", "5m" or "48h"`, envelope.Quote(string(text)))
 	}
-	return nil
-}
-
-// An instant has a zone, so that a policy means the same on every host.
-type instant struct{ milliseconds int64 }
-
-func (i instant) MarshalText() ([]byte, error) {
-	return time.UnixMilli(i.milliseconds).UTC().MarshalText()
-}
-
-func (i *instant) UnmarshalText(text []byte) error {
-	t, err := time.ParseInLocation(time.RFC3339, strings.Replace(string(text), " ", "T", 1), time.UTC)
-	if err != nil {
-		return fmt.Errorf("%s is not a time with a zone, like 2030-01-31T18:00:00Z", envelope.Quote(string(text)))
-	}
-	i.milliseconds = t.UnixMilli()
 	return nil
 }
