@@ -7,6 +7,7 @@ package envelope
 
 import (
 	"crypto/rand"
+	"encoding/base64"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -196,6 +197,9 @@ func Open(file []byte, issuers []Issuer) (*Envelope, error) {
 
 // OpenDSSE is Open for an envelope that is embedded in other JSON.
 func OpenDSSE(dsse DSSE, issuers []Issuer) (*Envelope, error) {
+	if base64.StdEncoding.EncodedLen(len(dsse.Payload)) > MaxEnvelopeSize {
+		return nil, errTooLarge()
+	}
 	if dsse.PayloadType != PayloadType || len(dsse.Signatures) != 1 {
 		return nil, errMalformed(errors.New("it needs the payload type " + PayloadType + " and exactly one signature"))
 	}

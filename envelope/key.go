@@ -110,6 +110,9 @@ func (k *PublicKey) UnmarshalText(text []byte) (err error) {
 
 // PEM returns an Ed25519 key in the form that openssl and cosign read.
 func (k PublicKey) PEM() ([]byte, error) {
+	if k.ed == nil {
+		return nil, errors.New("it is not a plain Ed25519 key")
+	}
 	der, err := x509.MarshalPKIXPublicKey(k.ed)
 	return pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: der}), err
 }
@@ -149,14 +152,14 @@ func ParsePrivateKey(file []byte) (*PrivateKey, error) {
 	if err != nil {
 		return nil, err
 	}
-	parsed, err := ssh.ParseRawPrivateKey(text)
+	parsed, _ := ssh.ParseRawPrivateKey(text) // nil on any error
 	switch key := parsed.(type) {
 	case *ed25519.PrivateKey:
 		return KeyFromSeed(key.Seed())
 	case ed25519.PrivateKey:
 		return KeyFromSeed(key.Seed())
 	default:
-		return nil, errors.Join(errors.New("it holds no unencrypted Ed25519 private key"), err)
+		return nil, errors.New("it holds no unencrypted Ed25519 private key")
 	}
 }
 

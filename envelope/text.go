@@ -18,6 +18,9 @@ import (
 // Text turns a file that a person saved into UTF-8, as its byte order mark says. It is never
 // applied to a signed payload.
 func Text(file []byte) ([]byte, error) {
+	if len(file) == 0 || file[0] < utf8.RuneSelf {
+		return file, nil
+	}
 	text, _, err := transform.Bytes(xunicode.BOMOverride(transform.Nop), file)
 	return text, err
 }
@@ -67,7 +70,7 @@ var unseen = &unicode.RangeTable{
 		{Lo: 0xfe00, Hi: 0xfe0f, Stride: 1}, {Lo: 0xfeff, Hi: 0xfeff, Stride: 1}, {Lo: 0xffa0, Hi: 0xffa0, Stride: 1},
 		{Lo: 0xfff0, Hi: 0xffff, Stride: 1},
 	},
-	R32: []unicode.Range32{{Lo: 0xe0000, Hi: 0xe0fff, Stride: 1}},
+	R32: []unicode.Range32{{Lo: 0x1bca0, Hi: 0x1bca3, Stride: 1}, {Lo: 0x1d173, Hi: 0x1d17a, Stride: 1}, {Lo: 0xe0000, Hi: 0xe0fff, Stride: 1}},
 }
 
 // Escape makes s one line that is safe on a terminal: an unseen character becomes \u{hex}, and a

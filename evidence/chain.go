@@ -90,7 +90,7 @@ func checkAuthorized(x *Execution, p envelope.Payload) *fault {
 		agree(err == nil && digest == p.RequestDigest, "the request is not the one that the envelope authorises"),
 		agree(x.Identity == p.Identity, "the tenant, agent or session is not the envelope's"),
 		agree(x.Audience == p.Audience, "the envelope is for another ledger"),
-		agree(p.IssuedAt-maxSkew <= x.Time && x.Time <= p.ExpiresAt, "the envelope was consumed outside its validity window"),
+		agree(p.IssuedAt-maxSkew <= x.Time && x.Time < p.ExpiresAt, "the envelope was consumed outside its validity window"),
 		agree(x.PolicyDigest.Valid() && (x.PolicyDigest != p.PolicyDigest || x.PolicyVersion == p.PolicyVersion), "it has no policy, or gives the envelope's another version"),
 		agree(p.Approvals <= x.ApprovalsRequired && x.ApprovalsRequired <= len(x.Approvers), "it has fewer approvals than were required"),
 		agree(x.Request.Kind != envelope.KindArgv || x.Executable != nil && x.Executable.Digest.Valid(), "it does not say which executable ran"),
