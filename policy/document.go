@@ -231,8 +231,8 @@ func settleNames(names *[]string) error {
 
 // checkPrincipal checks the name of an issuer, an approver or a host.
 func checkPrincipal(name string) error {
-	if name == "" || name == wildcard {
-		return errors.New(`a name may not be empty or "*"`)
+	if name == "" || name == wildcard || trim(name) != name {
+		return fmt.Errorf(`the name %s is empty, is "*", or has a space at one end`, envelope.Quote(name))
 	}
 	return envelope.CheckName("name", name)
 }

@@ -86,6 +86,7 @@ func TestBadPolicyNamesLineAndCause(t *testing.T) {
 		strings.Repeat("#", 1<<20+1):                   "1 MiB",
 		head + "version = 2":                           "line 3",
 		head + "x = ":                                  "line 3",
+		head + "x =\u00a01":                            `line 3: unexpected character "\u{a0}"`,
 		head + "# \xff":                                "line 3",
 		head + "[worker]\nbsae = []":                   `line 4: unknown key "worker.bsae"`,
 		head + "\"a\\nb\" = 1":                         `unknown key "a\nb"`,
@@ -133,7 +134,9 @@ func TestPolicyJSONMustBeWholeAndValid(t *testing.T) {
 }
 
 func TestBuiltInListsPassTheChecksOfAFile(t *testing.T) {
-	must(ParseJSON(policyWith("").JSON()))
+	if _, err := ParseJSON(policyWith("").JSON()); err != nil {
+		t.Error(err)
+	}
 }
 
 func TestListsExtendOrReplaceTheirDefault(t *testing.T) {

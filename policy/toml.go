@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
@@ -23,12 +24,17 @@ func decodeTOML(text []byte, d *document) error {
 	if !ok {
 		return err
 	}
-	line, _ := first.Position()
+	line, column := first.Position()
 	cause, _, wrongType := strings.Cut(strings.TrimPrefix(first.Error(), "toml: "), " into struct field ")
 	if _, unknown := errors.AsType[*toml.StrictMissingError](err); unknown {
 		cause = "unknown key " + envelope.Quote(strings.Join(first.Key(), "."))
 	} else if wrongType {
 		cause = "the key takes no " + strings.TrimPrefix(cause, "cannot decode TOML ")
+	} else if rest := bytes.SplitN(text, []byte("\n"), line)[line-1]; column <= len(rest) && rest[column-1] >= utf8.RuneSelf {
+		// The decoder would name the first byte of a pasted quote or no-break space, not the character.
+		if r, width := utf8.DecodeRune(rest[column-1:]); width > 1 {
+			cause = "unexpected character " + envelope.Quote(string(r))
+		}
 	}
 	return fmt.Errorf("line %d: %s", line, cause)
 }

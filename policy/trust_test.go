@@ -34,6 +34,7 @@ func TestKeyHasOneRoleAndOneName(t *testing.T) {
 		"not plain Ed25519":   {RoleIssuer, "ci", p256},
 		"empty":               {RoleApprover, "", fresh},
 		`"*"`:                 {RoleApprover, "*", fresh},
+		"space":               {RoleApprover, "agent ", fresh},
 		"invisible":           {RoleApprover, "a\u200b", fresh},
 		"role":                {"admin", "a", fresh},
 		"no key":              {Role: RoleApprover, Name: "a"},
