@@ -96,13 +96,13 @@ func TestNoMixOfOlderFilesGivesASecondRun(t *testing.T) {
 					if l == nil {
 						l, err = Open(dir)
 					}
-					for n := 0; l != nil && n < count; n++ {
-						if err = run(l, claim(audience, n)); answer(err) != envelope.Replayed {
-							break
+					for n := range count {
+						if l != nil {
+							err = run(l, claim(audience, n))
 						}
-					}
-					if answer(err) == envelope.Authorized || current != (answer(err) == envelope.Replayed) {
-						t.Fatalf("resident %v, db %d, wal %d: %s (%v)", resident, i, j, answer(err), err)
+						if current && answer(err) != envelope.Replayed || !current && answer(err).Verdict() != envelope.Error {
+							t.Fatalf("resident %v, db %d, wal %d, envelope %d: %s (%v)", resident, i, j, n, answer(err), err)
+						}
 					}
 					if l != nil {
 						_ = l.Close()
@@ -152,6 +152,17 @@ func TestEachFaultHasItsReasonAndAWayBack(t *testing.T) {
 			}
 			wantReason(t, run(open(t, dir), claim(r.Audience, 7)), envelope.DecisionRevoked)
 		})
+	}
+}
+
+func TestPagesInMemoryDoNotHideAnOverwrittenWAL(t *testing.T) {
+	l := open(t, newDir(t))
+	runs(l, 0, 1)
+	old := copyFiles(l.dir)
+	runs(l, 1, 2)
+	old.put(l.dir, walName)
+	if _, err := l.Head(); err == nil {
+		t.Fatal("it went unnoticed")
 	}
 }
 

@@ -3,8 +3,8 @@ package ledger
 import (
 	"bytes"
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
-	"fmt"
 	"io/fs"
 	"path/filepath"
 	"time"
@@ -13,9 +13,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The mark is one line of fixed length: format version, audience, tag, serial, the main file's
-// serial, log size, root, checksum. It is overwritten by a single write, which no signal can split.
-const markFormat = "talos-mark 1 %32s %08x %08x %08x %019d %44s "
+// The mark's file holds markMagic, the audience, then big-endian the tag, the serial, the main file's
+// serial and the log's size, then its root, and a SHA-256 of all that. It is overwritten by a single
+// write, which no signal can split.
+const (
+	markMagic    = "talos-mark 1\n"
+	audienceSize = 32
+	markSize     = len(markMagic) + audienceSize + 3*4 + 8 + tlog.HashSize + sha256.Size
+)
 
 // A mark is how far the ledger is known to have come.
 type mark struct {
@@ -28,17 +33,23 @@ type mark struct {
 func (h *head) markAt(main serial) mark { return mark{h.stamp, h.audience, main, h.log.tree()} }
 
 func (m mark) encode() []byte {
-	line := fmt.Appendf(nil, markFormat, m.audience, m.tag, m.serial, m.main, m.tree.N, m.tree.Hash)
-	sum := sha256.Sum256(line)
-	return fmt.Appendf(line, "%x\n", sum[:8])
+	data := []byte(markMagic + m.audience)
+	for _, n := range []uint32{m.tag, uint32(m.serial), uint32(m.main)} {
+		data = binary.BigEndian.AppendUint32(data, n)
+	}
+	data = append(binary.BigEndian.AppendUint64(data, uint64(m.tree.N)), m.tree.Hash[:]...)
+	sum := sha256.Sum256(data)
+	return append(data, sum[:]...)
 }
 
 func decodeMark(data []byte) (m mark, ok bool) {
-	var root string
-	if _, err := fmt.Sscanf(string(data), markFormat, &m.audience, &m.tag, &m.serial, &m.main, &m.tree.N, &root); err != nil {
+	if len(data) != markSize {
 		return mark{}, false
 	}
-	m.tree.Hash, _ = tlog.ParseHash(root) // a bad one encodes differently
+	next, number := bytes.NewBuffer(data[len(markMagic):]).Next, binary.BigEndian
+	m.audience = string(next(audienceSize))
+	m.tag, m.serial, m.main = number.Uint32(next(4)), serial(number.Uint32(next(4))), serial(number.Uint32(next(4)))
+	m.tree = tlog.Tree{N: int64(number.Uint64(next(8))), Hash: tlog.Hash(next(tlog.HashSize))}
 	return m, bytes.Equal(m.encode(), data)
 }
 
@@ -52,7 +63,7 @@ func Audience(dir string) (string, error) {
 }
 
 func readMark(dir string) (mark, error) {
-	data := make([]byte, 256)
+	data := make([]byte, markSize+1)
 	for range 20 { // a read may overlap a write, and see half of it
 		n, err := transfer(filepath.Join(dir, markName), unix.O_RDONLY, unix.Read, data)
 		if errors.Is(err, fs.ErrNotExist) {

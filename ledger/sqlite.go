@@ -21,6 +21,7 @@ type conn struct {
 
 // dialRaw opens a file that exists.
 func dialRaw(path, options string) (*sqlite3.SQLiteConn, error) {
+	skipFolderSync()
 	uri := url.URL{Scheme: "file", Path: path, RawQuery: "mode=rw&_mutex=no&" + options}
 	opened, err := new(sqlite3.SQLiteDriver).Open(uri.String())
 	if err != nil {
@@ -39,7 +40,7 @@ func dial(path string) (*conn, error) {
 		return nil, err
 	}
 	c := &conn{raw: raw}
-	c.exec("PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit=4194304") // see Ledger.shortenWAL
+	c.exec("PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit=4194304") // see Ledger.prepareWAL
 	const full = 2
 	if c.row("PRAGMA journal_mode=WAL").text(0) != "wal" || c.row("PRAGMA synchronous").int(0) != full {
 		c.fail(errors.New("SQLite does not grant a WAL with full syncs here"))

@@ -96,7 +96,7 @@ func (l *Ledger) commit(batch []*change) (err error) {
 		return errClosed
 	}
 	defer func() { err = l.db.finish(err) }()
-	l.shortenWAL()
+	l.prepareWAL()
 	t, main := l.begin(l.db, "BEGIN IMMEDIATE")
 	// This commit may start the WAL afresh. From then on no older ledger.db fits under it.
 	l.advanceMark(t, main)
@@ -114,11 +114,14 @@ func (l *Ledger) commit(batch []*change) (err error) {
 	return nil
 }
 
-// shortenWAL checkpoints before a write, which then starts the WAL afresh. SQLite's own checkpoint
-// comes after a commit and is forgotten when the process exits, so processes that commit once would
-// each repeat it while the WAL grew without end.
-func (l *Ledger) shortenWAL() {
-	if l.db.row("PRAGMA wal_checkpoint(NOOP)").int(1) >= maxWALFrames {
+// prepareWAL makes the name of a new WAL durable, and checkpoints a long one, which the next write
+// then starts afresh. SQLite's own checkpoint comes after a commit and is forgotten when the process
+// exits, so processes that commit once would each repeat it while the WAL grew without end.
+func (l *Ledger) prepareWAL() {
+	switch frames := l.db.row("PRAGMA wal_checkpoint(NOOP)").int(1); {
+	case frames <= 0:
+		l.db.fail(syncDir(l.dir))
+	case frames >= maxWALFrames:
 		l.begin(l.db, "BEGIN") // only files that belong together may be merged
 		l.db.exec("ROLLBACK; PRAGMA wal_checkpoint(PASSIVE)")
 	}
