@@ -1,0 +1,201 @@
+package gitguard
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	maxPath     = 16 << 10 // A folder is opened by its path, so the cost of a chain grows with the square of its depth.
+	soloFolders = 64       // A smaller tree is done before a second thread wakes.
+	maxThreads  = 8
+)
+
+// A folder is what a walk remembers of one. While ino and ctime stand, so do its entries.
+type folder struct {
+	name     string
+	ino      uint64 // 0 if the folder must be read again
+	ctime    unix.Timespec
+	marked   bool      // it holds a HEAD or a .git
+	children []*folder // sorted by name
+}
+
+// A walk finds the folders that may be a Git folder or the top of a work tree.
+type walk struct {
+	g       *Guard
+	start   unix.Timespec
+	dev     uint64 // the device whose ctime and nlink are reliable, or 0
+	folders atomic.Int64
+	threads atomic.Int64
+	wg      sync.WaitGroup
+
+	mu       sync.Mutex
+	found    []string
+	unlocked []file
+}
+
+func (w *walk) all() {
+	g := w.g
+	g.fail("clock", unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &w.start))
+	for i, root := range g.writable {
+		if within(root, g.writable[:i]...) {
+			continue
+		}
+		if g.trees[root] == nil {
+			g.trees[root] = &folder{}
+		}
+		g.seen(root, with(root, func(fd int, st *unix.Stat_t) error {
+			var fs unix.Statfs_t
+			err := unix.Fstatfs(fd, &fs)
+			switch w.dev = 0; fs.Type {
+			case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.OVERLAYFS_SUPER_MAGIC:
+				w.dev = st.Dev
+			}
+			if isDir(st) {
+				w.visit(root, g.trees[root], st)
+			}
+			return err
+		}))
+		w.threads.Add(-1) // Another thread may take our place while we wait.
+		w.wg.Wait()
+		w.threads.Add(1)
+	}
+}
+
+// refresh reports whether f must be read again, and notes st for the next walk. A change in the current tick of the
+// kernel's clock may leave ctime as it is, so only an older one, with nanoseconds, is proof.
+func (w *walk) refresh(f *folder, st *unix.Stat_t) (stale bool) {
+	stale = f.ino == 0 || f.ino != st.Ino || f.ctime != st.Ctim || st.Dev != w.dev
+	if f.ino, f.ctime = 0, st.Ctim; st.Ctim.Nsec != 0 && st.Ctim.Nano() < w.start.Nano() {
+		f.ino = st.Ino
+	}
+	return stale
+}
+
+func (w *walk) visit(path string, f *folder, st *unix.Stat_t) {
+	if len(path) > maxPath {
+		w.g.fail(path, errors.New("folders are nested too deeply to check; remove them"))
+		return
+	}
+	if locked(st, 0o500) {
+		w.g.fail(path, with(path, func(fd int, st *unix.Stat_t) error {
+			if !isDir(st) {
+				return unix.ENOTDIR
+			}
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			w.unlocked = append(w.unlocked, file{path, *st})
+			return unix.Chmod(procPath(fd), st.Mode|0o500)
+		}))
+	}
+	fd, err := open(path, unix.O_DIRECTORY)
+	if !w.g.seen(path, err) {
+		if errors.Is(err, unix.EACCES) && unix.Access(path, unix.W_OK|unix.X_OK) == nil {
+			w.g.fail(path, err) // Another user's drop box.
+		}
+		return
+	}
+	if w.refresh(f, st) && !w.g.seen(path, f.list(fd)) {
+		f.ino = 0
+	}
+	w.report(f, path, "")
+	var inner []func()
+	for _, c := range f.children {
+		var st unix.Stat_t
+		if err := unix.Fstatat(fd, c.name, &st, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+			w.g.seen(path, err)
+		} else if isDir(&st) && st.Nlink == 2 && st.Dev == w.dev && !locked(&st, 0o500) {
+			// Two links mean no subfolders, and two look-ups cost less than a listing.
+			if w.refresh(c, &st) {
+				c.marked, c.children = mayExist(fd, c.name+"/.git") || mayExist(fd, c.name+"/HEAD"), nil
+			}
+			w.report(c, path, c.name)
+		} else if st := st; isDir(&st) {
+			inner = append(inner, func() { w.visit(strings.TrimSuffix(path, "/")+"/"+c.name, c, &st) })
+		}
+	}
+	closeFD(fd) // Depth must not use up descriptors.
+	large := w.folders.Add(int64(len(f.children))) > soloFolders
+	for i, visit := range inner {
+		if large && i+1 < len(inner) && w.threads.Load()+1 < int64(min(runtime.NumCPU(), maxThreads)) {
+			w.threads.Add(1)
+			w.wg.Go(func() { visit(); w.threads.Add(-1) })
+		} else {
+			visit()
+		}
+	}
+}
+
+func mayExist(at int, name string) bool {
+	var st unix.Stat_t
+	return !errors.Is(unix.Fstatat(at, name, &st, unix.AT_SYMLINK_NOFOLLOW), unix.ENOENT)
+}
+
+func (w *walk) report(f *folder, dir, name string) {
+	if f.marked {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.found = append(w.found, filepath.Join(dir, name))
+	}
+}
+
+// list reads f's entries, and keeps what is known of the subfolders that are still there.
+func (f *folder) list(fd int) error {
+	old := f.children
+	f.marked, f.children = false, nil
+	byName := func(a, b *folder) int { return strings.Compare(a.name, b.name) }
+	err := entries(fd, func(name []byte, kind byte) {
+		// Some file systems ignore case.
+		f.marked = f.marked || bytes.EqualFold(name, []byte(".git")) || bytes.EqualFold(name, []byte("HEAD"))
+		if kind == unix.DT_DIR || kind == unix.DT_UNKNOWN {
+			c := &folder{name: string(name)}
+			if i, ok := slices.BinarySearchFunc(old, c, byName); ok {
+				c = old[i]
+			}
+			f.children = append(f.children, c)
+		}
+	})
+	slices.SortFunc(f.children, byName)
+	return err
+}
+
+var buffers = sync.Pool{New: func() any { return new([16 << 10]byte) }}
+
+// entries calls each for every entry of an open folder but "." and "..".
+func entries(fd int, each func(name []byte, kind byte)) error {
+	buf := buffers.Get().(*[16 << 10]byte)
+	defer buffers.Put(buf)
+	for {
+		n, err := unix.Getdents(fd, buf[:])
+		if n <= 0 {
+			return err
+		}
+		// A linux_dirent64 has its length at offset 16, its type at 18 and its name from 19.
+		for rest := buf[:n]; len(rest) > 0; rest = rest[binary.NativeEndian.Uint16(rest[16:]):] {
+			if name := rest[19 : 19+bytes.IndexByte(rest[19:], 0)]; string(name) != "." && string(name) != ".." {
+				each(name, rest[18])
+			}
+		}
+	}
+}
+
+// relock gives folders their modes back, innermost first.
+func (w *walk) relock() {
+	for _, f := range slices.Backward(w.unlocked) {
+		_ = with(f.path, func(fd int, st *unix.Stat_t) error {
+			if !isDir(st) || st.Ino != f.stat.Ino {
+				return nil
+			}
+			return unix.Chmod(procPath(fd), f.stat.Mode)
+		})
+	}
+}
