@@ -48,7 +48,12 @@ func (d DSSE) SignedBy(key PublicKey) bool {
 type Base64 []byte
 
 // MarshalText encodes b.
-func (b Base64) MarshalText() ([]byte, error) { return base64.StdEncoding.AppendEncode(nil, b), nil }
+func (b Base64) MarshalText() ([]byte, error) { return b.AppendText(nil) }
+
+// AppendText is MarshalText without a copy.
+func (b Base64) AppendText(text []byte) ([]byte, error) {
+	return base64.StdEncoding.AppendEncode(text, b), nil
+}
 
 // UnmarshalText refuses line breaks and stray low bits, which the plain decoder lets through.
 func (b *Base64) UnmarshalText(text []byte) (err error) {

@@ -8,19 +8,7 @@ import (
 	"strings"
 
 	"github.com/go-json-experiment/json"
-	"github.com/go-json-experiment/json/jsontext"
 )
-
-// Canonical returns the RFC 8785 encoding of value.
-func Canonical[T any](value T) ([]byte, error) {
-	data, err := json.Marshal(value)
-	if err != nil {
-		return nil, err
-	}
-	text := jsontext.Value(data)
-	err = text.Canonicalize()
-	return text, err
-}
 
 // Decode parses JSON and refuses unknown members, duplicates, wrong types and invalid UTF-8.
 func Decode[T any](data []byte) (T, error) {

@@ -22,6 +22,10 @@ func Text(file []byte) ([]byte, error) {
 		return file, nil
 	}
 	text, _, err := transform.Bytes(xunicode.BOMOverride(transform.Nop), file)
+	// The UTF-16 decoder puts U+FFFD in place of what it cannot read, and reports nothing.
+	if file[0] >= 0xfe && bytes.Contains(text, []byte("\ufffd")) {
+		return nil, errors.New("it is not valid UTF-16")
+	}
 	return text, err
 }
 
@@ -48,7 +52,7 @@ func explainJSON(data []byte, err error) error {
 		case errors.Is(err, jsontext.ErrDuplicateName):
 			return fmt.Errorf("line %d: member %s appears twice", line(syntax.ByteOffset), Quote(syntax.JSONPointer.LastToken()))
 		}
-		return fmt.Errorf("line %d: not JSON: %w", line(syntax.ByteOffset), syntax.Err)
+		return fmt.Errorf("line %d: not JSON: %s", line(syntax.ByteOffset), Escape(fmt.Sprint(syntax.Err)))
 	}
 	if semantic, ok := errors.AsType[*json.SemanticError](err); ok {
 		if errors.Is(err, json.ErrUnknownName) {
@@ -76,6 +80,9 @@ var unseen = &unicode.RangeTable{
 // Escape makes s one line that is safe on a terminal: an unseen character becomes \u{hex}, and a
 // byte that is not UTF-8 becomes \xhh.
 func Escape(s string) string {
+	if !strings.ContainsFunc(s, func(r rune) bool { return r < ' ' || r > '~' }) {
+		return s
+	}
 	var out strings.Builder
 	for len(s) > 0 {
 		r, size := utf8.DecodeRuneInString(s)
