@@ -27,7 +27,7 @@ func cpuTime(work func()) time.Duration {
 // BenchmarkVerify compares the CPU time of verifying a folder, files and accounts included, with that
 // of the three signatures in each bundle: the host's, the issuer's and the checkpoint's.
 func BenchmarkVerify(b *testing.B) {
-	const bundles = 250
+	const bundles = 2000
 	h, dir := newHost(), b.TempDir()
 	var file []byte
 	for i := range bundles {

@@ -85,7 +85,7 @@ func checkAuthorized(x *Execution, p envelope.Payload) *fault {
 		return fail(Contradictory, "it has a consumption, but no request or no measured controls")
 	}
 	digest, err := x.Request.Digest()
-	missing := x.Controls.Missing()
+	missing, fileAction := x.Controls.Missing(), x.Request.Kind != envelope.KindArgv
 	return worst(
 		agree(err == nil && digest == p.RequestDigest, "the request is not the one that the envelope authorises"),
 		agree(x.Identity == p.Identity, "the tenant, agent or session is not the envelope's"),
@@ -93,8 +93,8 @@ func checkAuthorized(x *Execution, p envelope.Payload) *fault {
 		agree(p.IssuedAt-maxSkew <= x.Time && x.Time < p.ExpiresAt, "the envelope was consumed outside its validity window"),
 		agree(x.PolicyDigest.Valid() && (x.PolicyDigest != p.PolicyDigest || x.PolicyVersion == p.PolicyVersion), "it has no policy, or gives the envelope's another version"),
 		agree(p.Approvals <= x.ApprovalsRequired && x.ApprovalsRequired <= len(x.Approvers), "it has fewer approvals than were required"),
-		agree(x.Request.Kind != envelope.KindArgv || x.Executable != nil && x.Executable.Digest.Valid(), "it does not say which executable ran"),
-		agree(p.ExecutableDigest == "" || x.Executable != nil && x.Executable.Digest == p.ExecutableDigest, "the executable is not the one that the envelope pins"),
+		agree(fileAction || x.Executable != nil && x.Executable.Digest.Valid(), "it does not say which executable ran"),
+		agree(fileAction || p.ExecutableDigest == "" || x.Executable != nil && x.Executable.Digest == p.ExecutableDigest, "the executable is not the one that the envelope pins"),
 		agree(x.Run == nil || x.Run.Stdin == nil || x.Request.Stdin == envelope.StdinStream, "the run read a stream that the request does not declare"),
 		agree(len(missing) == 0, "the worker lacked required controls: "+strings.Join(missing, ", ")),
 	)

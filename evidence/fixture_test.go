@@ -143,7 +143,7 @@ func (h *host) all(yield func([]byte, error) bool) {
 	}
 }
 
-func (h *host) export(t testing.TB) string {
+func (h *host) export(t *testing.T) string {
 	dir := filepath.Join(t.TempDir(), "log")
 	must(WriteLog(dir, h.key, h.all))
 	return dir

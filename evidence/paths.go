@@ -31,6 +31,9 @@ func (v Verifier) VerifyPaths(paths []string, emit func(Report)) Status {
 	if len(paths) == 0 {
 		tell(fail(Unreadable, "no bundle was named").report(""))
 	}
+	// So little stays live that the collector would run every few dozen bundles. It paces itself by
+	// this block, whose pages are never touched.
+	defer runtime.KeepAlive(make([]byte, 16<<20))
 	a := v.begin()
 	cores := runtime.GOMAXPROCS(0)
 	work, ordered := make(chan job, 16*cores), make(chan job, 16*cores)

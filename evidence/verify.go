@@ -94,7 +94,7 @@ func (a *audit) openBundle(file []byte) (bundle bundleFile, host policy.Root, ba
 	bundle, err := envelope.DecodeText[bundleFile](file)
 	switch {
 	case err != nil:
-		return bundleFile{}, host, fail(Unreadable, "it is not a bundle: "+envelope.Escape(err.Error()))
+		return bundleFile{}, host, fail(Unreadable, "it is not a bundle: "+err.Error())
 	case len(bundle.Signatures) == 0:
 		return bundleFile{}, host, fail(NotRun, "it is not signed")
 	}
