@@ -1,0 +1,17 @@
+//go:build linux && cgo
+
+package main
+
+import "github.com/urfave/cli/v2"
+
+// hostCommands are those that need a worker or a ledger.
+func hostCommands() []*cli.Command {
+	return []*cli.Command{
+		runCommand(),
+		authorizeCommand(),
+		execCommand(),
+		initCommand(),
+		trustCommand(),
+		policyCommand(),
+	}
+}

@@ -1,0 +1,211 @@
+//go:build linux && cgo
+
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/kernel"
+	"github.com/talos/talos/kernel/state"
+	"github.com/talos/talos/policy"
+	"github.com/talos/talos/worker"
+	"github.com/urfave/cli/v2"
+)
+
+func outFlags() []cli.Flag {
+	return []cli.Flag{text("result", "write the result to `FILE`, as JSON"), text("evidence", "write a copy of the bundle to `FILE`")}
+}
+
+func execCommand() *cli.Command {
+	return &cli.Command{
+		Name: "exec", Usage: "verify an envelope, consume it, and run its request", ArgsUsage: requestUsage,
+		Flags: slices.Concat([]cli.Flag{text("envelope", "the envelope `FILE`"), list("approval", "an approval `FILE`")},
+			whoFlags(), outFlags(), requestFlags()),
+		OnUsageError: refuseUsage,
+		Action:       func(c *cli.Context) error { return execute(c, false, readCall) },
+	}
+}
+
+func runCommand() *cli.Command {
+	return &cli.Command{
+		Name: "run", Usage: "authorize a request and run it, in one step", ArgsUsage: requestUsage,
+		Flags:        slices.Concat(grantFlags(), whoFlags(), outFlags(), []cli.Flag{list("approve-with", "approve it with an SSH key `FILE`")}, requestFlags()),
+		OnUsageError: refuseUsage,
+		Action:       func(c *cli.Context) error { return execute(c, true, issueCall) },
+	}
+}
+
+// refuseUsage reports a bad command line as any other refusal: status 125, and in the result file if
+// the flags were read that far.
+func refuseUsage(c *cli.Context, err error, _ bool) error {
+	var result kernel.Result
+	result.Fail(usageError(c, err, true))
+	var out outputs
+	if i := slices.Index(os.Args, "--result"); i >= 0 && i+1 < len(os.Args) && !slices.Contains(os.Args[:i], "--") {
+		out.result, _ = createOutput(os.Args[i+1])
+	}
+	return out.report(result)
+}
+
+// A callMaker completes a call from the command line.
+type callMaker func(c *cli.Context, dir state.Dir, k *kernel.Kernel, call *kernel.Call) error
+
+func execute(c *cli.Context, initialise bool, complete callMaker) error {
+	launcher, launchErr := worker.NewLauncher() // before anything reads a key
+	dir, err := stateDir(c)
+	if err = cmp.Or(launchErr, err); err == nil && initialise {
+		_, err = dir.Init()
+	}
+	var out outputs
+	if err != nil {
+		var result kernel.Result
+		result.Fail(err)
+		_ = out.create(c)
+		return out.report(result)
+	}
+	k := kernel.OpenWith(launcher, dir)
+	defer k.Shutdown()
+	_, _ = k.Export() // reading the policy starts the worker, which takes longest
+
+	call := kernel.Call{Identity: readIdentity(c), Streams: worker.Streams{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}}
+	var requestErr error
+	call.Request, requestErr = readRequest(c)
+	if err = cmp.Or(out.create(c), requestErr); err == nil {
+		err = complete(c, dir, k, &call)
+	}
+	if err != nil {
+		return out.report(k.Refuse(context.Background(), call, err))
+	}
+	call.Protect = out.names()
+	ctx, restore := attend(&call)
+	result := k.Execute(ctx, call)
+	restore()
+	return out.report(result)
+}
+
+// readCall reads the envelope and the approvals.
+func readCall(c *cli.Context, _ state.Dir, _ *kernel.Kernel, call *kernel.Call) (err error) {
+	if err := need(c, "envelope"); err != nil {
+		return err
+	}
+	call.Envelope, err = readInput("envelope", c.String("envelope"), envelope.MaxEnvelopeSize)
+	for _, name := range c.StringSlice("approval") {
+		approval, readErr := readInput("approval", name, envelope.MaxApprovalSize)
+		call.Approvals, err = append(call.Approvals, approval), cmp.Or(err, readErr)
+	}
+	return err
+}
+
+// issueCall signs the envelope and the approvals. Like a shell, it passes on the current folder and
+// standard input, where the grant allows them.
+func issueCall(c *cli.Context, dir state.Dir, k *kernel.Kernel, call *kernel.Call) error {
+	proposal, grantErr := readGrant(c)
+	host, err := k.Export()
+	if err := cmp.Or(grantErr, err); err != nil {
+		return err
+	}
+	request := &call.Request
+	if request.Filled().Kind == envelope.KindArgv {
+		request.Cwd = cmp.Or(request.Cwd, currentFolder(proposal.Grant, dir))
+		if proposal.Approvals == 0 && host.Policy.ApprovalsFor(proposal.Grant, host.Home) == 0 {
+			request.Stdin = cmp.Or(request.Stdin, envelope.StdinStream)
+		}
+	}
+	proposal.Request = *request
+	if call.Envelope, err = kernel.Issue(dir, host, proposal, true); err != nil {
+		return err
+	}
+	for _, keyFile := range c.StringSlice("approve-with") {
+		text, _, err := approvalText(call.Envelope, host.Trust, *request)
+		if err != nil {
+			return err
+		}
+		approval, err := signApproval(keyFile, text)
+		if err != nil {
+			return err
+		}
+		call.Approvals = append(call.Approvals, approval)
+	}
+	return nil
+}
+
+// currentFolder returns the current folder if the grant shows it, and otherwise nothing.
+func currentFolder(grant policy.Grant, dir state.Dir) string {
+	current, err := absolute(".")
+	if err != nil || policy.Within(current, string(dir)) || !grant.Permits(policy.Capability{Name: policy.FSRead, Target: current}) {
+		return ""
+	}
+	return current
+}
+
+// outputs are made before the run, so that a bad path consumes nothing and the workload can be kept
+// from them.
+type outputs struct{ result, evidence *os.File }
+
+func (out *outputs) create(c *cli.Context) error {
+	var resultErr, evidenceErr error
+	if name := c.String("result"); name != "" {
+		out.result, resultErr = createOutput(name)
+	}
+	if name := c.String("evidence"); name != "" {
+		out.evidence, evidenceErr = createOutput(name)
+	}
+	if names := out.names(); len(names) == 2 && names[0] == names[1] {
+		out.evidence = nil
+		return usage(c, "%s name the same file", "--result and --evidence")
+	}
+	return cmp.Or(resultErr, evidenceErr)
+}
+
+func (out *outputs) names() (names []string) {
+	for _, file := range []*os.File{out.result, out.evidence} {
+		if file != nil && !ownDescriptor(file.Name()) {
+			names = append(names, file.Name())
+		}
+	}
+	return names
+}
+
+// report writes the outputs, says what there is to say, and returns the exit status.
+func (out *outputs) report(result kernel.Result) error {
+	if out.evidence != nil {
+		err := finishOutput(out.evidence, result.Bundle)
+		switch {
+		case err == nil && result.Bundle != nil:
+			result.Evidence = out.evidence.Name()
+		case result.Verdict == envelope.Allow:
+			result.Fail(kernel.EvidenceFailure(err))
+		}
+	}
+	if out.result != nil {
+		line, err := jsonLine(result)
+		if err = cmp.Or(err, finishOutput(out.result, line)); err != nil && result.Verdict == envelope.Allow {
+			result.Fail(kernel.EvidenceFailure(err))
+		}
+	}
+	if result.Verdict != envelope.Allow {
+		fmt.Fprintf(os.Stderr, "talos: %s: %s\n", result.Reason, result.Message)
+	}
+	for _, event := range append(result.Flags, result.EndedBy) {
+		if notice := notices[event]; notice != "" && result.Reason != envelope.Replayed {
+			fmt.Fprintln(os.Stderr, "talos:", notice)
+		}
+	}
+	return exitWith(result.Status())
+}
+
+// notices explain what talos did to a run, by its flags and by what ended it.
+var notices = map[string]string{
+	"timeout":      "the run reached its time limit; raise --timeout",
+	"memory":       "the run reached its memory limit; raise --memory",
+	"output":       "the run reached its output limit; raise --max-output",
+	"revoked":      "the run was ended by a revocation, or because the ledger could not rule one out",
+	"tampered":     "the run was ended because a denied or protected path was replaced on the host",
+	"pids_limit":   "a fork failed at the limit on processes; raise --pids",
+	"git_disarmed": "the run left Git hooks or settings that would run on the host; they were set aside as *.talos-disarmed",
+}

@@ -1,0 +1,141 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/kernel/state"
+	"github.com/talos/talos/policy"
+)
+
+// readInput reads a file that a flag names, up to one byte past its limit.
+func readInput(what, name string, limit int64) ([]byte, error) {
+	data, err := state.ReadFile(name, limit)
+	if err != nil {
+		return nil, envelope.Refuse(envelope.BadInput, fmt.Sprintf("cannot read the %s: %v", what, err), "check the path")
+	}
+	return data, nil
+}
+
+// absolute turns ".", "~" and relative paths into absolute ones, from the real current folder.
+func absolute(name string) (string, error) {
+	if name == "~" || strings.HasPrefix(name, "~/") {
+		if state.Home() == "" {
+			return "", envelope.Refuse(envelope.BadInput, "HOME is not set, so ~ means nothing", "write the path out")
+		}
+		name = state.Home() + name[1:]
+	}
+	if filepath.IsAbs(name) {
+		return filepath.Clean(name), nil
+	}
+	current, err := os.Getwd()
+	if err != nil {
+		return "", envelope.Refuse(envelope.BadInput, "the current folder is gone", "give an absolute path")
+	}
+	return filepath.Join(state.RealPath(current), name), nil
+}
+
+// canonical returns the real path for one that a person typed. It follows a link only where making
+// one takes a red grant. Any other may have been left by a workload, to turn its next grant or its
+// next result file into something else.
+func canonical(name string) (string, error) {
+	name, err := absolute(name)
+	if err != nil || name == state.RealPath(name) {
+		return name, err
+	}
+	defaults, err := policy.Parse(policy.Starter())
+	for hops := 0; err == nil && name != state.RealPath(name) && hops < 40; hops++ {
+		link := name
+		for folder := filepath.Dir(link); folder != state.RealPath(folder); folder = filepath.Dir(folder) {
+			link = folder
+		}
+		if defaults.Risk(policy.Capability{Name: policy.FSWrite, Target: filepath.Dir(link)}, state.Home()) != policy.Red {
+			return "", envelope.Refuse(envelope.BadInput, fmt.Sprintf("%s is a symbolic link, which a workload could have made", envelope.Quote(link)),
+				"if you mean it, write "+envelope.Quote(state.RealPath(name)))
+		}
+		var target string
+		if target, err = os.Readlink(link); !filepath.IsAbs(target) {
+			target = filepath.Join(filepath.Dir(link), target)
+		}
+		name = filepath.Join(target, name[len(link):])
+	}
+	return name, err
+}
+
+// ownDescriptor reports whether name is one of this process's open files, or /dev/null.
+func ownDescriptor(name string) bool {
+	folder := filepath.Dir(name)
+	return folder == "/dev/fd" || folder == "/proc/self/fd" || name == "/dev/null" || name == "/dev/stdin" || name == "/dev/stdout" || name == "/dev/stderr"
+}
+
+// createOutput makes a new file in the place of whatever has that name, so that it never writes
+// through a link or into a FIFO. The file's name is its real path.
+func createOutput(name string) (*os.File, error) {
+	file, err := replace(name)
+	if _, explained := errors.AsType[*envelope.Refusal](err); err != nil && !explained {
+		err = envelope.Refuse(envelope.BadInput, "cannot write the output: "+err.Error(), "name a file in a folder that exists and is writable")
+	}
+	return file, err
+}
+
+func replace(name string) (*os.File, error) {
+	if name == "-" {
+		return os.Stdout, nil
+	}
+	if ownDescriptor(name) {
+		return os.OpenFile(name, os.O_WRONLY|os.O_APPEND, 0)
+	}
+	parent, err := canonical(filepath.Dir(name))
+	if err != nil {
+		return nil, err
+	}
+	folder, err := openFolder(parent)
+	if err != nil {
+		return nil, err
+	}
+	defer folder.Close()
+	base := filepath.Base(name)
+	if info, err := folder.Lstat(base); err == nil && info.Mode()&(fs.ModeDir|fs.ModeDevice) != 0 {
+		return nil, fmt.Errorf("%s is a folder or a device", name)
+	}
+	_ = folder.Remove(base) // if it stays, the next call says so
+	return folder.OpenFile(base, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+}
+
+// openFolder opens a canonical folder, and makes sure that no link was slipped into its path since.
+func openFolder(name string) (*os.Root, error) {
+	folder, err := os.OpenRoot(name)
+	if err != nil {
+		return nil, err
+	}
+	if self, err := folder.Open("."); err == nil {
+		defer self.Close()
+		if opened, err := os.Readlink(fmt.Sprintf("/proc/self/fd/%d", self.Fd())); err == nil && opened != name {
+			return nil, cmp.Or(folder.Close(), fmt.Errorf("%s was replaced by a link", name))
+		}
+	}
+	return folder, nil
+}
+
+// writeOutput writes a whole output file.
+func writeOutput(name string, data []byte) error {
+	file, err := createOutput(name)
+	if err != nil {
+		return err
+	}
+	return finishOutput(file, data)
+}
+
+func finishOutput(file *os.File, data []byte) error {
+	_, err := file.Write(data)
+	if file == os.Stdout {
+		return err
+	}
+	return cmp.Or(err, file.Close())
+}

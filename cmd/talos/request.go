@@ -1,0 +1,109 @@
+package main
+
+import (
+	"os"
+	"strings"
+	"time"
+
+	"github.com/talos/talos/envelope"
+	"github.com/urfave/cli/v2"
+)
+
+const requestUsage = "-- COMMAND [ARG]..."
+
+// list returns a flag that may be repeated, and keeps its values as they were typed.
+func list(name, usage string) cli.Flag {
+	return &cli.StringSliceFlag{Name: name, Usage: usage, KeepSpace: true}
+}
+
+func text(name, usage string) cli.Flag { return &cli.StringFlag{Name: name, Usage: usage} }
+
+func outputFlag(what string) cli.Flag {
+	return &cli.StringFlag{Name: "output", Aliases: []string{"o"}, Usage: "write the " + what + " to `FILE` (- for standard output)"}
+}
+
+func requestFlags() []cli.Flag {
+	return []cli.Flag{
+		text("cwd", "start in `DIR`"),
+		list("env", "set a variable, as `NAME=VALUE`"),
+		text("stdin", "pin the content of `FILE` as the input; - declares a stream"),
+		&cli.BoolFlag{Name: "tty", Usage: "give the command a terminal of its own"},
+		text("request", "take the request from a JSON `FILE` instead"),
+	}
+}
+
+// readRequest builds the request from its flags, or from its file.
+func readRequest(c *cli.Context) (request envelope.Request, err error) {
+	if c.IsSet("request") {
+		request, err = requestFromFile(c)
+	} else {
+		request, err = requestFromFlags(c)
+	}
+	if err != nil {
+		return request, err
+	}
+	switch name := c.String("stdin"); {
+	case name == "-":
+		request.Stdin = envelope.StdinStream
+	case name != "":
+		request.Stdin = envelope.StdinPinned
+		request.Input, err = readPinnedInput(name)
+	case request.Stdin == envelope.StdinPinned:
+		err = usage(c, "the request pins its input, so %s is required", "--stdin FILE")
+	}
+	return request, err
+}
+
+func requestFromFile(c *cli.Context) (envelope.Request, error) {
+	if c.Args().Present() || c.IsSet("cwd") || c.IsSet("env") || c.IsSet("tty") {
+		return envelope.Request{}, usage(c, "%s stands in for the command, --cwd, --env and --tty", "--request")
+	}
+	file, err := readInput("request", c.String("request"), envelope.MaxRequestSize)
+	if err != nil {
+		return envelope.Request{}, err
+	}
+	return envelope.ParseRequest(file)
+}
+
+func requestFromFlags(c *cli.Context) (request envelope.Request, err error) {
+	request = envelope.Request{Argv: c.Args().Slice(), TTY: c.Bool("tty"), Env: map[string]string{}}
+	if len(request.Argv) == 0 {
+		return request, usage(c, "no command: end the line with %s, or pass --request", requestUsage)
+	}
+	for _, variable := range c.StringSlice("env") {
+		name, value, ok := strings.Cut(variable, "=")
+		if !ok {
+			return request, usage(c, "%s takes NAME=VALUE; nothing is inherited from this environment", "--env")
+		}
+		request.Env[name] = value
+	}
+	if c.String("cwd") != "" {
+		request.Cwd, err = canonical(c.String("cwd"))
+	}
+	return request, err
+}
+
+// readPinnedInput is careful with its path, since the content goes to the workload.
+func readPinnedInput(name string) (input []byte, err error) {
+	if !ownDescriptor(name) {
+		if name, err = canonical(name); err != nil {
+			return nil, err
+		}
+		if info, err := os.Lstat(name); err == nil && !info.Mode().IsRegular() {
+			return nil, envelope.Refuse(envelope.BadInput, envelope.Quote(name)+" is not a regular file", "pass --stdin - for a stream")
+		}
+	}
+	return readInput("input", name, envelope.MaxInputSize)
+}
+
+// readDuration returns a flag's positive duration, or zero if it is not set.
+func readDuration(c *cli.Context, flag string) (time.Duration, error) {
+	if !c.IsSet(flag) {
+		return 0, nil
+	}
+	duration, err := time.ParseDuration(c.String(flag))
+	if err != nil || duration < time.Millisecond {
+		return 0, usage(c, "--%s takes a positive duration with its unit, such as 90s, 15m or 24h", flag)
+	}
+	return duration, nil
+}

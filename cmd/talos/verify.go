@@ -1,0 +1,95 @@
+package main
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/evidence"
+	"github.com/talos/talos/policy"
+	"github.com/urfave/cli/v2"
+)
+
+func trustFlag() cli.Flag {
+	return text("trust", "a trust `FILE`, as printed by \"talos trust export\" (default: the state's)")
+}
+
+func readTrust(c *cli.Context) (policy.Trust, error) {
+	if !c.IsSet("trust") {
+		dir, err := stateDir(c)
+		if err != nil {
+			return policy.Trust{}, err
+		}
+		if _, err := os.Stat(string(dir)); err != nil {
+			return policy.Trust{}, usage(c, "there is no state folder here to take the trusted keys from, so %s is required", "--trust FILE")
+		}
+		return dir.Trust()
+	}
+	file, err := readInput("trust file", c.String("trust"), policy.MaxTrustSize)
+	if err != nil {
+		return policy.Trust{}, err
+	}
+	return policy.ParseTrust(file)
+}
+
+func verifyBundleCommand() *cli.Command {
+	return &cli.Command{
+		Name: "verify-bundle", Usage: "check evidence offline, and say what happened", ArgsUsage: "BUNDLE_OR_DIR...",
+		Flags: []cli.Flag{
+			trustFlag(),
+			text("max-age", "call a bundle STALE when it is older than a `DURATION` such as 24h"),
+			text("checkpoint", "check against a checkpoint `FILE` that was kept elsewhere"),
+			text("log", "check against the log that \"talos ledger export\" wrote to `DIR`"),
+			jsonFlag(),
+		},
+		Action: func(c *cli.Context) error {
+			status, err := verifyBundles(c)
+			if err != nil {
+				complain(err) // any other status would be a statement about the evidence
+				return exitStatus(exitUsage)
+			}
+			return exitWith(status.ExitCode())
+		},
+	}
+}
+
+func verifyBundles(c *cli.Context) (status evidence.Status, err error) {
+	if !c.Args().Present() {
+		return "", usage(c, "give a %s", c.Command.ArgsUsage)
+	}
+	verifier := evidence.Verifier{Now: time.Now(), LogDir: c.String("log")}
+	var trustErr, ageErr error
+	verifier.Trust, trustErr = readTrust(c)
+	verifier.MaxAge, ageErr = readDuration(c, "max-age")
+	if c.IsSet("checkpoint") {
+		verifier.Checkpoint, err = readInput("checkpoint", c.String("checkpoint"), 1<<20)
+	}
+	if c.IsSet("log") {
+		err = cmp.Or(err, need(c, "log"))
+	}
+	if err := cmp.Or(trustErr, ageErr, err); err != nil {
+		return "", err
+	}
+	out, count, asJSON := bufio.NewWriter(os.Stdout), 0, c.Bool("json")
+	status = verifier.VerifyPaths(c.Args().Slice(), func(report evidence.Report) {
+		if count++; asJSON {
+			line, _ := jsonLine(report) // strings always encode
+			_, _ = out.Write(line)
+			return
+		}
+		fmt.Fprintln(out, report.Status, envelope.Escape(report.Path))
+		if report.Cause != "" {
+			fmt.Fprintln(out, " ", report.Cause)
+		}
+		for _, sentence := range report.Account {
+			fmt.Fprintln(out, " ", sentence)
+		}
+	})
+	if count > 1 && !asJSON {
+		fmt.Fprintf(out, "%s overall, from %d reports\n", status, count)
+	}
+	return status, out.Flush()
+}

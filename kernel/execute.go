@@ -1,0 +1,204 @@
+// Package kernel is the only road from an envelope to a worker. Verify decides, purely; Execute
+// confines, consumes, runs and attests. It trusts the state folder, the clock within the ledger's
+// bounds, and the host's kernel. It trusts nothing in a Call.
+package kernel
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/evidence"
+	"github.com/talos/talos/ledger"
+	"github.com/talos/talos/worker"
+)
+
+// A Call asks for one operation.
+type Call struct {
+	Envelope  []byte
+	Approvals [][]byte
+	Identity  envelope.Identity
+	Request   envelope.Request
+	Streams   worker.Streams // Stdin counts only if the request declares a stream
+	Protect   []string       // files that the caller will write, and the workload must not
+}
+
+// An execution is one call on its way through the steps.
+type execution struct {
+	*Kernel
+	call        Call
+	rules       *rules
+	now         time.Time
+	finding     Finding
+	worker      *worker.Worker
+	consumption *ledger.Consumption
+	outcome     *evidence.Run
+}
+
+type step func(*execution, context.Context) error
+
+// steps are the main path. Everything that can refuse comes before consume, so a refusal uses up
+// nothing; and the worker gets the request only after it, so nothing runs twice.
+var steps = []step{
+	(*execution).load,
+	(*execution).verify,
+	(*execution).confine,
+	(*execution).checkPin,
+	(*execution).checkControls,
+	(*execution).consume,
+	(*execution).run,
+}
+
+// Execute runs the call at most once, and attests whatever came of it. Cancelling ctx ends the run;
+// a worker.Ending as the cause says how that is recorded.
+func (k *Kernel) Execute(ctx context.Context, call Call) Result { return k.execute(ctx, call, steps) }
+
+// Refuse attests a refusal that came before there was a whole call to execute.
+func (k *Kernel) Refuse(ctx context.Context, call Call, refusal error) Result {
+	return k.execute(ctx, call, []step{func(e *execution, ctx context.Context) error {
+		_ = e.load(ctx) // the refusal stands, whatever else is wrong
+		return refusal
+	}})
+}
+
+func (k *Kernel) execute(ctx context.Context, call Call, steps []step) Result {
+	e := &execution{Kernel: k, call: call, now: time.Now()}
+	err := safely(func() error {
+		for _, step := range steps {
+			if err := step(e, ctx); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if e.worker != nil {
+		e.worker.Close()
+	}
+	if e.consumption != nil {
+		defer e.consumption.Release()
+	}
+	return e.attest(err)
+}
+
+// safely turns a panic into an error.
+func safely(do func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("panic: %v", cause)
+		}
+	}()
+	return do()
+}
+
+func (e *execution) load(context.Context) (err error) {
+	e.rules, err = e.currentRules()
+	return err
+}
+
+func (e *execution) verify(context.Context) (err error) {
+	e.finding, err = Verify(Input{
+		Envelope: e.call.Envelope, Approvals: e.call.Approvals, Identity: e.call.Identity, Request: e.call.Request,
+		Host: e.rules.host, PastPolicy: e.dir.PastPolicy, Now: e.now,
+	})
+	return err
+}
+
+func (e *execution) confine(context.Context) error {
+	spec, err := specFor(e.dir, e.rules.host.Policy, e.finding.terms.Grant, e.call.Request, e.finding.payload.Limits)
+	if err != nil {
+		return err
+	}
+	spec.ReadOnly = append(spec.ReadOnly, e.call.Protect...)
+	e.worker, err = e.start(e.rules, spec)
+	return workerRefusal(err)
+}
+
+func (e *execution) checkPin(context.Context) error {
+	if pin, found := e.finding.payload.ExecutableDigest, e.worker.Executable; pin != "" && (found.Path == "" || pin != envelope.DigestOf(found.Sum)) {
+		return envelope.Refuse(envelope.ExecutableMismatch, "the executable "+envelope.Quote(found.Path)+" is not the one that the envelope pins", "authorize the operation again")
+	}
+	return nil
+}
+
+func (e *execution) checkControls(context.Context) error {
+	if missing := evidence.Controls(e.worker.Controls).Missing(); len(missing) > 0 {
+		return envelope.Refuse(envelope.ControlMissing, "the worker lacks: "+strings.Join(missing, ", "), "run `talos doctor`")
+	}
+	return nil
+}
+
+func (e *execution) consume(ctx context.Context) error {
+	if !e.finding.passed {
+		return errors.New("the envelope was not verified")
+	}
+	log, err := e.ledger()
+	if err != nil {
+		return err
+	}
+	if _, err := e.signingKey(e.rules); err != nil {
+		return err // a run that could not be attested does not start
+	}
+	if ctx.Err() != nil {
+		return envelope.Refuse(envelope.Cancelled, "the call was cancelled before it started", "the envelope is unused; try again")
+	}
+	// If this process dies, whoever finds the consumption open signs this draft.
+	e.now = time.Now()
+	unknown := e.record(envelope.OutcomeUnknown)
+	unknown.Consumed = true
+	draft, err := envelope.Canonical(unknown)
+	if err != nil {
+		return err
+	}
+	e.consumption, err = log.Consume(ledger.Claim{
+		Envelope: e.finding.envelope, Approvers: e.finding.approvers, Now: e.now, Skew: e.rules.host.Policy.Skew(), Draft: draft,
+	})
+	return err
+}
+
+func (e *execution) run(ctx context.Context) error {
+	if e.consumption == nil {
+		return errors.New("the envelope was not consumed")
+	}
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	go e.watchRevocation(ctx, end)
+
+	streams := e.call.Streams
+	var stream *inputMeter
+	switch {
+	case e.finding.request.Stdin == envelope.StdinPinned:
+		streams.Stdin = bytes.NewReader(e.call.Request.Input)
+	case e.finding.request.Stdin == envelope.StdinStream:
+		stream = newInputMeter(e.finding.payload.Nonce, streams.Stdin)
+		streams.Stdin = stream
+	default:
+		streams.Stdin = nil
+	}
+	started := time.Now()
+	outcome, err := e.worker.Run(ctx, streams)
+	if err == nil {
+		e.outcome = runRecord(outcome, started, stream)
+	}
+	return workerRefusal(err)
+}
+
+const revocationInterval = 200 * time.Millisecond
+
+// watchRevocation ends the run when what it rests on is revoked, or the ledger cannot say.
+func (e *execution) watchRevocation(ctx context.Context, end func(error)) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(revocationInterval):
+			log, _ := e.ledger() // it is open: it made the consumption
+			if revoked, err := log.Revoked(e.consumption); revoked || err != nil {
+				end(worker.Ending{By: "revoked", ExitCode: worker.ExitLimit})
+			}
+		}
+	}
+}

@@ -1,0 +1,73 @@
+package kernel
+
+import (
+	"errors"
+	"time"
+
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/kernel/state"
+	"github.com/talos/talos/policy"
+	"github.com/talos/talos/worker"
+	"github.com/talos/talos/worker/filter"
+)
+
+func workerConfig(dir state.Dir, p *policy.Policy) worker.Config {
+	w := p.Worker
+	return worker.Config{
+		Base: w.Base, Path: w.Path, ScratchBytes: w.ScratchBytes, UID: w.UID,
+		RequireCgroup: w.RequireCgroup, CgroupParent: w.CgroupParent, MinLandlockABI: w.MinLandlockABI,
+		DigestCache: dir.Path(state.Cache),
+	}
+}
+
+// specFor says a request and its grant in the worker's plain terms. No grant shows the state folder.
+func specFor(dir state.Dir, p *policy.Policy, grant policy.Grant, request envelope.Request, limits envelope.Limits) (worker.Spec, error) {
+	request = request.Filled()
+	spec := worker.Spec{
+		Action: worker.Action(request.Kind), Argv: request.Argv, Env: request.Env, Cwd: request.Cwd, TTY: request.TTY,
+		Path: request.Path, Content: request.Data(),
+		Hide: []string{string(dir)},
+		Limits: worker.Limits{
+			Timeout: time.Duration(limits.TimeoutMS) * time.Millisecond,
+			Memory:  limits.MemoryBytes, Pids: limits.Pids, Output: limits.OutputBytes,
+		},
+	}
+	for _, c := range grant.Allow {
+		switch c.Name {
+		case policy.FSRead:
+			spec.Read = append(spec.Read, c.Target)
+		case policy.FSWrite:
+			spec.Write = append(spec.Write, c.Target)
+		case policy.DeviceUse:
+			set, err := p.Device(c.Target)
+			if err != nil {
+				return worker.Spec{}, err
+			}
+			device := worker.Device{Nodes: set.Nodes, Read: set.Read, Exclusive: set.Exclusive, Block: set.Block}
+			for _, ioctl := range set.Ioctls {
+				device.Ioctls = append(device.Ioctls, filter.Ioctl(ioctl))
+			}
+			spec.Devices = append(spec.Devices, device)
+		}
+	}
+	for _, c := range grant.Deny {
+		switch c.Name {
+		case policy.FSRead:
+			spec.Hide = append(spec.Hide, c.Target)
+		case policy.FSWrite:
+			spec.ReadOnly = append(spec.ReadOnly, c.Target)
+		}
+	}
+	return spec, nil
+}
+
+// workerRefusal gives a worker's error its reason.
+func workerRefusal(err error) error {
+	if fault, ok := errors.AsType[*worker.Fault](err); ok {
+		return envelope.Refuse(envelope.Reason(fault.Kind), fault.Cause, fault.Next)
+	}
+	if err != nil {
+		return envelope.Refuse(envelope.WorkerFailed, "the worker failed: "+err.Error(), "run `talos doctor`")
+	}
+	return nil
+}

@@ -1,0 +1,110 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+
+	"github.com/talos/talos/worker/stub"
+	"golang.org/x/sys/unix"
+)
+
+// An entry is a host path that is hidden or read-only inside a grant, and the file that it was.
+// Replacing it on the host drops the mount that covers it, so the watch ends the run when that
+// happens.
+type entry struct {
+	path          string
+	device, inode uint64 // zero if it was absent
+}
+
+func lookUp(name string) (e entry, folder bool, err error) {
+	fd, err := openPath(unix.AT_FDCWD, name)
+	if err != nil {
+		return entry{path: name}, false, err
+	}
+	defer unix.Close(fd)
+	var stat unix.Stat_t
+	err = unix.Fstat(fd, &stat)
+	return entry{name, stat.Dev, stat.Ino}, isFolder(&stat), err
+}
+
+func (e entry) replaced() bool {
+	now, _, _ := lookUp(e.path)
+	return now != e
+}
+
+// except adds the calls that cover hidden paths, and bind read-only and protected ones on themselves.
+func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
+	hide := map[string]bool{}
+	for _, name := range slices.Concat(w.spec.ReadOnly, protected) {
+		if s.writable(name) {
+			hide[name] = false
+		}
+	}
+	for _, name := range w.spec.Hide {
+		if w.tree.shows(name) {
+			hide[name] = true
+			continue
+		}
+		for base := range w.tree.attached {
+			if within(base, name) {
+				hide[base] = true
+			}
+		}
+	}
+
+	fixed := map[string]bool{}
+	for _, name := range slices.Sorted(maps.Keys(hide)) {
+		if hiddenAbove(name, hide) {
+			continue
+		}
+		e, folder, err := lookUp(name)
+		w.watched = append(w.watched, e)
+		switch absent := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR); {
+		case absent && !s.writable(name):
+			continue
+		case absent:
+			return &Fault{DenyNotEnforceable, fmt.Sprintf("the denied path %q does not exist, and the workload could create it", name), "create it first, or leave the deny out"}
+		case err != nil:
+			return &Fault{DenyNotEnforceable, fmt.Sprintf("cannot open the denied path %q without following a link: %v", name, err), "deny the real path"}
+		case !hide[name]:
+			moveTo(p, cloneIn(p, inside(name), mayRead), inside(name))
+		case folder:
+			moveTo(p, cloneIn(p, emptyFolder, mayRead), inside(name))
+		default:
+			moveTo(p, cloneIn(p, emptyFile, mayRead), inside(name))
+		}
+		for above := path.Dir(name); s.writable(path.Dir(above)); above = path.Dir(above) {
+			fixed[above] = true
+		}
+	}
+	fix(p, slices.Sorted(maps.Keys(fixed)))
+	return nil
+}
+
+func hiddenAbove(name string, hide map[string]bool) bool {
+	for name != "/" {
+		if name = path.Dir(name); hide[name] {
+			return true
+		}
+	}
+	return false
+}
+
+// fix stops the folders from being renamed, which would leave a denied file under a name that the
+// next run does not deny. The kernel refuses to rename whatever is a mount point anywhere in the
+// namespace, so each is bound backstage and mounted upon. In the grant itself nothing changes, and
+// files can still be renamed in and out.
+func fix(p *stub.Program, folders []string) {
+	if len(folders) == 0 {
+		return
+	}
+	const pile = backstage + "/pile"
+	p.Call("create "+pile, unix.SYS_MKDIRAT, unix.AT_FDCWD, p.Text(pile), 0)
+	for _, folder := range folders {
+		moveTo(p, cloneIn(p, inside(folder), mayRead), pile)
+	}
+	moveTo(p, cloneIn(p, emptyFolder, mayRead), pile)
+}

@@ -1,0 +1,76 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Fault is a refusal to start a worker, with something that the user can do about it.
+type Fault struct {
+	Kind        Kind
+	Cause, Next string
+}
+
+func (f *Fault) Error() string { return f.Cause + "; " + f.Next }
+
+// Kind sorts faults. Each is spelt as the reason that a result gives for it.
+type Kind string
+
+// The kinds of fault.
+const (
+	HostUnsupported    Kind = "host_unsupported"
+	BadGrantPath       Kind = "bad_grant_path"
+	DenyNotEnforceable Kind = "deny_not_enforceable"
+	DeviceBusy         Kind = "device_busy"
+	CommandNotFound    Kind = "command_not_found"
+	NotExecutable      Kind = "not_executable"
+)
+
+// badPath explains why a granted path could not be opened.
+func badPath(name string, err error) error {
+	switch {
+	case errors.Is(err, unix.ENOENT):
+		return &Fault{BadGrantPath, fmt.Sprintf("the granted path %q does not exist", name), "create it, or grant its folder"}
+	case errors.Is(err, unix.ELOOP):
+		return &Fault{BadGrantPath, fmt.Sprintf("the granted path %q passes through a symbolic link", name), "grant the real path"}
+	}
+	return &Fault{BadGrantPath, fmt.Sprintf("cannot open the granted path %q: %v", name, err), "grant a path that this user can reach"}
+}
+
+// diagnose names the host setting behind a failure to build a blank worker, where one is to blame.
+func diagnose(err error) error {
+	errno, _ := errors.AsType[unix.Errno](err)
+	if errno != unix.EPERM && errno != unix.EACCES && errno != unix.ENOSPC && errno != unix.ENOSYS && errno != unix.EINVAL {
+		return err
+	}
+	holds := func(file, text string) bool {
+		content, _ := os.ReadFile(file)
+		return strings.Contains("\n"+string(content), text)
+	}
+	blocked := func(cause, next string) error { return &Fault{HostUnsupported, cause, next} }
+	rootless := os.Geteuid() != 0
+	_, compiledOut := os.Stat("/proc/self/ns/user")
+	switch {
+	case compiledOut != nil:
+		return blocked("this kernel has no user namespaces", "boot a kernel built with CONFIG_USER_NS")
+	case holds("/proc/sys/user/max_user_namespaces", "\n0\n"):
+		return blocked("user namespaces are switched off", "run `sudo sysctl -w user.max_user_namespaces=65536`")
+	case rootless && holds("/proc/sys/kernel/unprivileged_userns_clone", "\n0\n"):
+		return blocked("user namespaces are switched off for ordinary users", "run `sudo sysctl -w kernel.unprivileged_userns_clone=1`")
+	case errno == unix.ENOSPC:
+		return blocked(fmt.Sprintf("the host ran out of namespaces or mounts (%v)", err), "raise the limits under /proc/sys/user")
+	case rootless && holds("/proc/sys/kernel/apparmor_restrict_unprivileged_userns", "\n1\n"):
+		return blocked("AppArmor restricts user namespaces on this host", "install the profile that `talos doctor` prints")
+	case holds("/proc/self/status", "\nSeccomp:\t2"):
+		return blocked(fmt.Sprintf("a container's seccomp profile or masked /proc is in the way (%v)", err),
+			"start the container with --security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined")
+	case holds("/proc/self/mountinfo", " /proc/sys ro") || holds("/proc/self/mountinfo", " /proc/kcore "):
+		return blocked(fmt.Sprintf("parts of /proc are masked, so no new one may be mounted (%v)", err),
+			"start the container with --security-opt systempaths=unconfined")
+	}
+	return blocked(err.Error(), "talos needs Linux 6.1 or later with user namespaces, and does not run in a chroot")
+}

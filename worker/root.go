@@ -1,0 +1,132 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/talos/talos/worker/stub"
+	"golang.org/x/sys/unix"
+)
+
+// What talos keeps in the worker's root for itself.
+const (
+	ownFolder     = "/talos"
+	landlockProbe = "talos/probe"
+	emptyFolder   = "talos/void" // covers hidden folders
+	emptyFile     = "talos/none" // covers hidden files
+	backstage     = "talos/back" // no workload can enter it
+)
+
+// buildRoot adds the calls that make the fresh root. It is a tmpfs on top of the host's root, which
+// absolute paths still reach until enterRoot, since a rootless worker can bind only what its own
+// namespace holds. Init stands in the new root, and names its parts by relative paths.
+func (w *Worker) buildRoot(p *stub.Program, lent *descriptors) error {
+	p.Call("stop mounts from reaching the host", unix.SYS_MOUNT, 0, p.Text("/"), 0, unix.MS_REC|unix.MS_SLAVE, 0)
+	context := p.Call("create the root", unix.SYS_FSOPEN, p.Text("tmpfs"), 0)
+	size := w.pool.config.ScratchBytes
+	const bytesPerInode = 4096 // an empty file costs the kernel memory too
+	for _, option := range [][2]string{{"mode", "755"}, {"size", fmt.Sprint(max(size, 1<<16))}, {"nr_inodes", fmt.Sprint(size/bytesPerInode + 4096)}} {
+		p.Call("size the root", unix.SYS_FSCONFIG, context, unix.FSCONFIG_SET_STRING, p.Text(option[0]), p.Text(option[1]), 0)
+	}
+	p.Call("create the root", unix.SYS_FSCONFIG, context, unix.FSCONFIG_CMD_CREATE, 0, 0, 0)
+	root := p.Call("mount the root", unix.SYS_FSMOUNT, context, 0, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
+	p.Call("mount the root", unix.SYS_MOVE_MOUNT, root, p.Text(""), unix.AT_FDCWD, p.Text("/"), unix.MOVE_MOUNT_F_EMPTY_PATH)
+	p.Call("enter the root", unix.SYS_FCHDIR, root)
+	p.Return(root)
+	p.Try(unix.SYS_UMASK, 0)
+
+	w.tree = tree{made: map[string]bool{"/": true}, attached: map[string]bool{}}
+	for _, folder := range []string{"/etc", "/proc", "/dev/pts", "/dev/shm", "/tmp", Home} {
+		w.tree.makeFolder(p, folder)
+	}
+	for _, folder := range []string{emptyFolder, backstage} {
+		p.Call("create "+folder, unix.SYS_MKDIRAT, unix.AT_FDCWD, p.Text(folder), 0)
+	}
+	makeFile(p, emptyFile, 0)
+	makeFile(p, landlockProbe, 0o444)
+	for _, file := range [][2]string{
+		{"etc/passwd", "talos:x:1000:1000:talos:" + Home + ":/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n"},
+		{"etc/group", "talos:x:1000:\nnogroup:x:65534:\n"},
+		{"etc/hosts", "127.0.0.1 localhost talos\n::1 localhost\n"},
+		{"etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n"},
+	} {
+		fd := p.Call("create "+file[0], unix.SYS_OPENAT, unix.AT_FDCWD, p.Text(file[0]), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o444)
+		p.Call("write "+file[0], unix.SYS_WRITE, fd, p.Text(file[1]), stub.Arg(len(file[1])))
+	}
+	for _, link := range [][2]string{
+		{"/dev/fd", "/proc/self/fd"}, {"/dev/stdin", "fd/0"}, {"/dev/stdout", "fd/1"}, {"/dev/stderr", "fd/2"}, {"/dev/ptmx", "pts/ptmx"},
+	} {
+		w.tree.makeLink(p, link[0], link[1])
+	}
+	// These stay writable when the root turns read-only.
+	for _, folder := range []string{"tmp", "dev/shm", inside(Home)} {
+		p.Call("mount "+folder, unix.SYS_MOUNT, p.Text(folder), p.Text(folder), 0, unix.MS_BIND, 0)
+	}
+	const inert = unix.MS_NOSUID | unix.MS_NOEXEC
+	p.Call("mount /dev/pts", unix.SYS_MOUNT, p.Text("devpts"), p.Text("dev/pts"), p.Text("devpts"), inert, p.Text("ptmxmode=600,mode=600,max=256"))
+	p.Call("mount /proc", unix.SYS_MOUNT, p.Text("proc"), p.Text("proc"), p.Text("proc"), inert|unix.MS_NODEV, 0)
+
+	base, err := openBase(w.pool.config.Base, lent)
+	if err != nil {
+		return err
+	}
+	for _, m := range base {
+		if m.link != "" {
+			w.tree.makeLink(p, m.path, m.link)
+		} else if err := w.attach(p, m, lent); err != nil {
+			return err
+		}
+	}
+	// It lists the keys of the worker's host uid, which rootless is the user's own.
+	p.CallUnless(unix.ENOENT, "hide /proc/keys", unix.SYS_MOUNT, p.Text("dev/null"), p.Text("proc/keys"), 0, unix.MS_BIND, 0)
+	p.Call("close descriptors", unix.SYS_CLOSE_RANGE, stub.Channel+1, -1)
+	return nil
+}
+
+// openBase opens the harmless devices and those base paths that exist. A link stays a link.
+func openBase(globs []string, lent *descriptors) ([]*mount, error) {
+	var mounts []*mount
+	for _, name := range []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"} {
+		m, err := openMount(name, mayDrive, lent)
+		if err != nil {
+			return nil, &Fault{HostUnsupported, fmt.Sprintf("cannot open %s: %v", name, err), "restore that device node"}
+		}
+		mounts = append(mounts, m)
+	}
+	for _, name := range expand(globs) {
+		if slices.ContainsFunc(mounts, func(m *mount) bool { return within(name, m.path) }) {
+			continue
+		}
+		m, err := openMount(name, mayRead, lent)
+		if errors.Is(err, unix.ELOOP) {
+			m = &mount{path: name}
+			m.link, err = os.Readlink(name)
+		}
+		if err != nil {
+			return nil, &Fault{HostUnsupported, fmt.Sprintf("cannot open the base path %q: %v", name, err), "list its real path in the policy"}
+		}
+		mounts = append(mounts, m)
+	}
+	return mounts, nil
+}
+
+// expand returns the paths that exist for the globs, each folder before what lies in it.
+func expand(globs []string) []string {
+	var names []string
+	for _, glob := range globs {
+		matches, _ := filepath.Glob(glob) // the policy has checked its syntax
+		names = append(names, matches...)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// enterRoot adds the calls that make the new root the only one, and read-only.
+func enterRoot(p *stub.Program) {
+	p.Call("make the root read-only", unix.SYS_MOUNT_SETATTR, unix.AT_FDCWD, p.Text("."), 0, stub.Put(p, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}), unix.MOUNT_ATTR_SIZE_VER0)
+	p.Call("change root", unix.SYS_PIVOT_ROOT, p.Text("."), p.Text("."))
+	p.Call("drop the host's tree", unix.SYS_UMOUNT2, p.Text("."), unix.MNT_DETACH)
+}

@@ -1,0 +1,131 @@
+// Package worker confines and runs one plain Spec, and reports what it measured. It knows no key,
+// envelope or ledger: it trusts that the Spec was authorised, and nothing that the workload does.
+//
+// A worker is two stubs (see package stub) in seven new namespaces. Init is PID 1: it builds the
+// root, and later reaps. Main is PID 2: it gives up every privilege, and becomes the workload.
+//
+//	Pool.Prepare  builds a blank worker, which has a root but no grant and no request
+//	Pool.Start    scopes one to a Spec, pins the executable and measures the controls
+//	Worker.Run    releases the request, once
+package worker
+
+import (
+	"crypto/sha256"
+	"io"
+	"path"
+	"strings"
+	"time"
+
+	"github.com/talos/talos/worker/filter"
+)
+
+// Home is the worker's private home folder.
+const Home = "/talos/home"
+
+// Config is what all workers of a pool share.
+type Config struct {
+	Base           []string // host paths, or globs, that every worker may read
+	Path           string   // the default PATH
+	ScratchBytes   int64    // /tmp, Home and /dev/shm together
+	UID            int      // the workload's host uid under a root supervisor
+	RequireCgroup  bool
+	CgroupParent   string
+	MinLandlockABI int
+	DigestCache    string // a folder that no worker can write
+}
+
+// Action says what a worker does.
+type Action string
+
+// The actions.
+const (
+	Command   Action = "argv"
+	ReadFile  Action = "read_file"
+	WriteFile Action = "write_file"
+	ListDir   Action = "list_dir"
+)
+
+// Spec is one operation and all that it may touch. Paths are canonical.
+type Spec struct {
+	Action Action
+	Argv   []string
+	Env    map[string]string
+	Cwd    string // default: Home
+	TTY    bool
+
+	Path    string // of a file action
+	Content []byte
+
+	Read, Write    []string
+	Hide, ReadOnly []string // exceptions inside Read, Write and the base paths
+	Devices        []Device
+	Limits         Limits
+}
+
+// A Device is a set of nodes that a worker may open.
+type Device struct {
+	Nodes, Read []string // globs
+	Ioctls      []filter.Ioctl
+	Exclusive   bool
+	Block       bool // a node may be a block device
+}
+
+// Limits bound a run.
+type Limits struct {
+	Timeout              time.Duration
+	Memory, Pids, Output int64
+}
+
+// Streams connect a run to its caller. A nil Stdin is empty; nil outputs are only hashed.
+type Streams struct {
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	Sizes          <-chan Size // of the terminal; one that is waiting applies before the start
+}
+
+// Size is the size of a terminal.
+type Size struct{ Rows, Columns uint16 }
+
+// An Ending says why a run ended. As the cause of a cancelled context, it ends a run that way.
+type Ending struct {
+	By       string
+	ExitCode int
+}
+
+func (e Ending) Error() string { return "ended by " + e.By }
+
+// ExitLimit is the exit code of a run that talos ended.
+const ExitLimit = 124
+
+// Outcome is what a run did.
+type Outcome struct {
+	Ending
+	CPU            time.Duration
+	PeakMemory     int64
+	Stdout, Stderr Output
+	Flags          []string
+}
+
+// Output describes the bytes of one stream.
+type Output struct {
+	Sum   [sha256.Size]byte
+	Bytes int64
+}
+
+// within reports whether name is folder or lies below it.
+func within(name, folder string) bool {
+	rest, found := strings.CutPrefix(name, folder)
+	return found && (rest == "" || rest[0] == '/' || folder == "/")
+}
+
+// withinAny reports whether name is within one of the folders, which may be globs.
+func withinAny(name string, globs []string) bool {
+	for ; len(name) > 1; name = path.Dir(name) {
+		for _, glob := range globs {
+			if matched, _ := path.Match(glob, name); matched {
+				return true
+			}
+		}
+	}
+	return false
+}

@@ -1,0 +1,191 @@
+package worker
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/talos/talos/worker/cgroup"
+	"github.com/talos/talos/worker/gitguard"
+	"github.com/talos/talos/worker/stub"
+	"golang.org/x/sys/unix"
+)
+
+// A Worker is confined, scoped and measured, and has not seen its request's arguments.
+type Worker struct {
+	Controls   Controls
+	Executable Executable // zero for a file action
+
+	pool       *Pool
+	init, main *stub.Process
+	group      *cgroup.Group // nil where the watchdog stands in
+	landlock   ruleset
+	root       int
+	tree       tree
+	pipes      [3]*os.File // our ends of the standard streams; with a terminal, the first two are its master
+	held       descriptors
+	locks      descriptors
+
+	spec    Spec
+	git     *gitguard.Guard
+	watched []entry
+	execute func(p *stub.Program, argv, env stub.Arg)
+	sealed  *stub.Program // with which init gives up its privileges
+	ran     bool
+	closing sync.Once
+}
+
+// Start returns a worker that is ready to run spec. The caller must close it.
+func (pool *Pool) Start(spec Spec) (*Worker, error) {
+	s := &scope{account: pool.account}
+	defer s.lent.close()
+	locks, err := s.openDevices(&spec, pool.launcher.privileged)
+	if err == nil {
+		err = s.open(&spec)
+	}
+	if err == nil && pool.launcher.privileged {
+		err = s.mapOwners(pool.launcher)
+	}
+	var w *Worker
+	if err == nil {
+		w, err = pool.take(s)
+	}
+	if err != nil {
+		locks.close()
+		return nil, err
+	}
+	w.spec, w.locks = spec, locks
+	if err := w.start(s); err != nil {
+		w.Close()
+		return nil, err
+	}
+	return w, nil
+}
+
+func (w *Worker) start(s *scope) error {
+	protected, err := w.protected(s)
+	if err != nil {
+		return err
+	}
+	w.setDeadline(time.Now().Add(setUpTimeout))
+	if err := w.apply(s, protected); err != nil {
+		return err
+	}
+	if err := w.confine(s); err != nil {
+		return err
+	}
+	// Init needs nothing more. It keeps one capability that is useless in a user namespace, because
+	// the kernel then lets no process without it change init's priority or affinity.
+	w.sealed = new(stub.Program)
+	w.sealed.Call("close descriptors", unix.SYS_CLOSE_RANGE, stub.Channel+1, -1)
+	dropCapabilities(w.sealed, 1<<unix.CAP_WAKE_ALARM)
+	return w.init.Send(w.sealed)
+}
+
+// self is the program that supervises, which no workload may replace.
+var self = sync.OnceValue(func() string {
+	name, _ := os.Executable()
+	name, _ = filepath.EvalSymlinks(name)
+	return name
+})
+
+// protected returns what stays read-only in any grant: this program, and what Git would run.
+func (w *Worker) protected(s *scope) (names []string, err error) {
+	writable := slices.DeleteFunc(slices.Clone(topFolders(w.spec.Write)), func(name string) bool { return !s.writable(name) })
+	switch {
+	case len(writable) == 0:
+		return nil, nil
+	case w.spec.Action == Command:
+		w.git, err = gitguard.Survey(writable)
+	case w.spec.Action == WriteFile:
+		w.git, err = gitguard.SurveyWrite(writable, w.spec.Path)
+	default:
+		return nil, nil
+	}
+	if err != nil {
+		return nil, &Fault{BadGrantPath, "cannot protect the Git repositories in the grant: " + err.Error(), "mend that, or grant a narrower folder"}
+	}
+	if names = w.git.ReadOnly(); self() != "" && s.writable(self()) {
+		names = append(names, self())
+	}
+	return names, nil
+}
+
+// confine puts the last controls on main, and pins the executable from inside them.
+func (w *Worker) confine(s *scope) error {
+	var p stub.Program
+	measureLandlock := w.landlock.enforce(&p)
+	// Since Linux 5.14 this counts the processes of one user namespace, init among them. Where there
+	// is a cgroup, that is left to refuse first, since it says when it did.
+	processes := w.spec.Limits.Pids + 1
+	if w.group != nil {
+		processes++
+	}
+	setLimit(&p, unix.RLIMIT_NPROC, uint64(processes))
+	cwd := cmp.Or(w.spec.Cwd, Home)
+	entered := p.Try(unix.SYS_CHDIR, p.Text(cwd))
+	if w.spec.TTY {
+		openTerminal(&p)
+	}
+	found := w.search(&p)
+	if err := w.main.Send(&p); err != nil {
+		return err
+	}
+	var limited error
+	if w.group != nil {
+		limited = w.group.Limit(w.spec.Limits.Memory, w.spec.Limits.Pids)
+	}
+	if err := w.main.Receive(&p); err != nil {
+		return err
+	}
+	if w.spec.TTY {
+		if err := w.adoptTerminal(p.Returned()[0]); err != nil {
+			return err
+		}
+	}
+	if limited != nil {
+		return &Fault{HostUnsupported, "the limits cannot be enforced: " + limited.Error(), "raise them, or run `talos doctor`"}
+	}
+	if errno := unix.Errno(-p.Result(entered)); errno != 0 {
+		return &Fault{BadGrantPath, fmt.Sprintf("cannot enter the cwd %q: %v", cwd, errno), "name a granted folder that exists"}
+	}
+	measureLandlock(&w.Controls)
+	switch w.spec.Action {
+	case Command:
+		return w.pin(found, s)
+	case ReadFile, WriteFile, ListDir:
+		return nil
+	}
+	return errors.New("unknown action")
+}
+
+func (w *Worker) setDeadline(deadline time.Time) {
+	w.init.SetDeadline(deadline)
+	w.main.SetDeadline(deadline)
+}
+
+// Close ends the worker. What is left of it is removed in the background; Launcher.Close waits for that.
+func (w *Worker) Close() {
+	w.closing.Do(func() {
+		for _, process := range []*stub.Process{w.main, w.init} {
+			if process != nil {
+				process.Close()
+			}
+		}
+		w.locks.close()
+		w.pool.launcher.busy.Go(func() {
+			for _, pipe := range w.pipes {
+				_ = pipe.Close()
+			}
+			w.held.close()
+			if w.group != nil {
+				w.pool.release(w.group)
+			}
+		})
+	})
+}
