@@ -169,10 +169,10 @@ func (e *execution) run(ctx context.Context) error {
 
 	streams := e.call.Streams
 	var stream *inputMeter
-	switch {
-	case e.finding.request.Stdin == envelope.StdinPinned:
+	switch e.finding.request.Stdin {
+	case envelope.StdinPinned:
 		streams.Stdin = bytes.NewReader(e.call.Request.Input)
-	case e.finding.request.Stdin == envelope.StdinStream:
+	case envelope.StdinStream:
 		stream = newInputMeter(e.finding.payload.Nonce, streams.Stdin)
 		streams.Stdin = stream
 	default:

@@ -75,7 +75,7 @@ func (pool *Pool) group() (*cgroup.Group, error) {
 	parent, err := pool.cgroups()
 	if err != nil {
 		if !pool.config.RequireCgroup && pool.config.CgroupParent == "" {
-			return nil, nil //nolint:nilerr // the measured controls say so
+			return nil, nil // the measured controls say so
 		}
 		return nil, &Fault{HostUnsupported, fmt.Sprintf("the policy demands a cgroup, but %v", err), "run `talos doctor` to see how to delegate one"}
 	}

@@ -85,8 +85,8 @@ func createOutput(name string) (*os.File, error) {
 }
 
 func replace(name string) (*os.File, error) {
-	if name == "-" {
-		return os.Stdout, nil
+	if standard := map[string]*os.File{"-": os.Stdout, "/dev/stdout": os.Stdout, "/dev/stderr": os.Stderr}[name]; standard != nil {
+		return standard, nil
 	}
 	if ownDescriptor(name) {
 		return os.OpenFile(name, os.O_WRONLY|os.O_APPEND, 0)
@@ -134,7 +134,7 @@ func writeOutput(name string, data []byte) error {
 
 func finishOutput(file *os.File, data []byte) error {
 	_, err := file.Write(data)
-	if file == os.Stdout {
+	if file == os.Stdout || file == os.Stderr {
 		return err
 	}
 	return cmp.Or(err, file.Close())

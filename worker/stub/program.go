@@ -118,7 +118,7 @@ func (p *Program) Result(result Arg) int { return int(Get[int32](p, result&^load
 // Fork adds a clone3 whose child becomes the stub on the other end of child. With a cgroup
 // descriptor other than -1, the child starts inside that cgroup.
 func (p *Program) Fork(purpose string, flags uint64, cgroup int, child *Process) Arg {
-	type cloneArgs struct{ flags, pidfd, childTID, parentTID, signal, stack, stackSize, tls, setTID, setTIDSize, cgroup uint64 }
+	type cloneArgs struct{ flags, _, _, _, signal, _, _, _, _, _, cgroup uint64 }
 	if cgroup >= 0 {
 		flags |= unix.CLONE_INTO_CGROUP
 	}

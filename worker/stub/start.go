@@ -150,7 +150,7 @@ func (o *Origin) Shed() error {
 func (o *Origin) Wait() {
 	o.Close()
 	for {
-		if _, err := unix.Wait4(o.PID, nil, unix.WALL, nil); err != unix.EINTR { //nolint:errorlint // a bare errno
+		if _, err := unix.Wait4(o.PID, nil, unix.WALL, nil); err != unix.EINTR {
 			return
 		}
 	}
