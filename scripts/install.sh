@@ -1,0 +1,48 @@
+# Sourced by the other scripts: installs what a fresh Debian or Ubuntu machine lacks.
+# shellcheck shell=sh
+root=$(cd "$(dirname "$0")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/talos-tools
+
+as_root() {
+	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# need_packages NAME...
+need_packages() {
+	missing=
+	for package; do
+		dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
+	done
+	[ -n "$missing" ] || return 0
+	if ! command -v apt-get >/dev/null; then
+		echo "There is no apt-get here; going on as if you had these Debian packages:$missing" >&2
+		return 0
+	fi
+	echo "Installing:$missing" >&2
+	# shellcheck disable=SC2086 # a list of words
+	as_root sh -c 'apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"' - $missing >/dev/null
+}
+
+# need_go puts a Go that can build talos on PATH, with the C compiler that SQLite needs.
+need_go() {
+	command -v gcc >/dev/null && [ -e /usr/include/stdlib.h ] || need_packages gcc libc6-dev
+	PATH=$PATH:/usr/local/go/bin
+	command -v go >/dev/null || need_packages golang-go ca-certificates
+	# From 1.21 on, Go fetches the release that go.mod names. An older one can fetch it as a module.
+	[ "$(cd / && go version | sed 's/^[^.]*\.\([0-9]*\).*/\1/')" -lt 21 ] || return 0
+	toolchain=golang.org/toolchain@v0.0.1-go$(sed -n 's/^go //p' "$root/go.mod").linux-$(go env GOARCH)
+	goroot=$cache/go/$toolchain
+	if [ ! -x "$goroot/bin/go" ]; then
+		(cd / && GOMODCACHE=$cache/go go mod download -modcacherw "$toolchain")
+		find "$goroot" -name _go.mod -exec sh -c 'cp -f "$1" "${1%_go.mod}go.mod"' - {} \;
+		chmod -R +x "$goroot/pkg/tool" "$goroot/bin"
+	fi
+	unset GOROOT
+	PATH=$goroot/bin:$PATH
+}
+
+# go_tool PACKAGE@VERSION builds a Go program once, outside the tree, and prints its folder.
+go_tool() {
+	[ -d "$cache/$1" ] || (cd "$root" && GOBIN=$cache/$1 GOTOOLCHAIN=$(go env GOVERSION | cut -d' ' -f1)+auto go install "$1") >&2 || return
+	echo "$cache/$1"
+}
