@@ -116,12 +116,12 @@ func TestWALStaysShortAcrossOneShotProcesses(t *testing.T) {
 	}
 }
 
-func TestOneShotRunSyncsTwiceAndANewWALsFolderOnce(t *testing.T) {
+func TestOneShotRunSyncsTheWALTwiceAndItsFolderOnce(t *testing.T) {
 	dir, trace := newDir(t), filepath.Join(t.TempDir(), "trace")
 	if err := exec.Command("strace", "-o", trace, "true").Run(); err != nil {
-		t.Skip("strace does not work here:", err)
+		t.Skip("NOT_RUN: strace does not work here:", err)
 	}
-	for n, want := range []int{4, 2, 2} { // the first syncs the folder and the WAL's header too
+	for n, want := range []int{4, 3, 3} { // the first syncs the WAL's header too
 		check(exec.Command("strace", append([]string{"-f", "-o", trace, "-e", "trace=fsync,fdatasync"}, child("run", dir, n).Args...)...).Run())
 		if got := strings.Count(string(must(os.ReadFile(trace))), "sync("); got != want {
 			t.Errorf("run %d synced %d times, want %d", n, got, want)

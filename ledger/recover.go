@@ -131,7 +131,6 @@ func (r *recovery) continueLog() error {
 		t.serial = r.mark.serial
 	}
 	r.write(t, fmt.Sprintf("kept the log of %d leaves", r.LogSize))
-	t.fail(syncDir(r.dir)) // the WAL may be new
 	t.commit()
 	t.exec("PRAGMA wal_checkpoint(PASSIVE)")
 	main, err = file.stamp()

@@ -21,7 +21,6 @@ type conn struct {
 
 // dialRaw opens a file that exists.
 func dialRaw(path, options string) (*sqlite3.SQLiteConn, error) {
-	skipFolderSync()
 	uri := url.URL{Scheme: "file", Path: path, RawQuery: "mode=rw&_mutex=no&" + options}
 	opened, err := new(sqlite3.SQLiteDriver).Open(uri.String())
 	if err != nil {

@@ -114,14 +114,11 @@ func (l *Ledger) commit(batch []*change) (err error) {
 	return nil
 }
 
-// prepareWAL makes the name of a new WAL durable, and checkpoints a long one, which the next write
-// then starts afresh. SQLite's own checkpoint comes after a commit and is forgotten when the process
-// exits, so processes that commit once would each repeat it while the WAL grew without end.
+// prepareWAL checkpoints a long WAL, which the next write then starts afresh. SQLite's own checkpoint
+// comes after a commit and is forgotten when the process exits, so processes that commit once would
+// each repeat it while the WAL grew without end.
 func (l *Ledger) prepareWAL() {
-	switch frames := l.db.row("PRAGMA wal_checkpoint(NOOP)").int(1); {
-	case frames <= 0:
-		l.db.fail(syncDir(l.dir))
-	case frames >= maxWALFrames:
+	if l.db.row("PRAGMA wal_checkpoint(NOOP)").int(1) >= maxWALFrames {
 		l.begin(l.db, "BEGIN") // only files that belong together may be merged
 		l.db.exec("ROLLBACK; PRAGMA wal_checkpoint(PASSIVE)")
 	}
