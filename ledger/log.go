@@ -1,8 +1,6 @@
 package ledger
 
 import (
-	"iter"
-
 	"golang.org/x/mod/sumdb/tlog"
 
 	"github.com/talos/talos/envelope"
@@ -72,51 +70,6 @@ func (l *Ledger) Head() (tree tlog.Tree, err error) {
 		return nil
 	})
 	return tree, err
-}
-
-// A RawLeaf is a leaf as it is hashed, and its place in the log.
-type RawLeaf struct {
-	Index int64
-	Data  []byte
-}
-
-// Leaves streams the log in order, from one snapshot. An error ends the stream.
-func (l *Ledger) Leaves() iter.Seq2[RawLeaf, error] {
-	return stream(l, "SELECT leaf, data FROM leaves ORDER BY leaf", func(r row) RawLeaf { return RawLeaf{r.int(0), r.blob(1)} })
-}
-
-// Stored is all that it takes to write a verdict's bundle again.
-type Stored struct {
-	Inclusion
-	DSSE []byte
-}
-
-// Bundles streams the bundles that are not forgotten, in order, from one snapshot. An error ends
-// the stream.
-func (l *Ledger) Bundles() iter.Seq2[Stored, error] {
-	return stream(l, "SELECT leaf, data, proof, dsse FROM bundles LEFT JOIN leaves USING (leaf) ORDER BY leaf", func(r row) Stored {
-		index, leaf, proof := r.int(0), r.blob(1), r.hashes(2)
-		return Stored{Inclusion{index, leaf, proof, tlog.Tree{N: index + 1, Hash: climb(tlog.RecordHash(leaf), proof)}}, r.blob(3)}
-	})
-}
-
-func stream[T RawLeaf | Stored](l *Ledger, query string, decode func(row) T) iter.Seq2[T, error] {
-	return func(yield func(T, error) bool) {
-		wanted := true
-		err := l.scan(func(t *tx) error {
-			for r := range t.rows(query) {
-				if value := decode(r); t.err == nil && !yield(value, nil) {
-					wanted = false
-					break
-				}
-			}
-			return nil
-		})
-		if err != nil && wanted {
-			var none T
-			yield(none, err)
-		}
-	}
 }
 
 // Forget drops the stored bundles of these leaves, once the caller has archived them. The leaves

@@ -13,11 +13,23 @@ const maxNoteSize = 1024
 
 // A Revocation voids whatever matches any of its members.
 type Revocation struct {
-	Key      string // the fingerprint of an issuer's or an approver's key
-	Envelope envelope.Digest
-	Decision string
-	All      bool // everything issued so far
-	Note     string
+	Key      string          `json:"key,omitzero"` // the fingerprint of an issuer's or an approver's key
+	Envelope envelope.Digest `json:"envelope,omitzero"`
+	Decision string          `json:"decision,omitzero"`
+	All      bool            `json:"all,omitzero"` // everything issued so far
+	Note     string          `json:"note,omitzero"`
+}
+
+// String says what r voids.
+func (r Revocation) String() string {
+	var parts []string
+	if r.All {
+		parts = append(parts, "everything issued so far")
+	}
+	for _, s := range subjects(envelope.Leaf{Key: r.Key, Envelope: r.Envelope, Decision: r.Decision}) {
+		parts = append(parts, envelope.Escape(s.String()))
+	}
+	return strings.Join(parts, ", ")
 }
 
 func (r Revocation) check() error {

@@ -1,0 +1,99 @@
+//go:build linux && cgo
+
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/kernel/archive"
+	"github.com/talos/talos/kernel/audit"
+	"github.com/talos/talos/kernel/state"
+	"github.com/talos/talos/ledger"
+	"github.com/urfave/cli/v2"
+)
+
+const timeUsage = "a `TIME`: 2027-01-31 (UTC), 2027-01-31T09:00:00Z, or an age such as 90m or 30d"
+
+func auditCommand() *cli.Command {
+	return &cli.Command{
+		Name: "audit", Usage: "list what ran, what was refused and what was revoked",
+		Flags: []cli.Flag{
+			text("principal", "only an issuer's, agent's or approver's `NAME`, or a key's fingerprint"),
+			text("tenant", "only a tenant's `NAME`"),
+			text("since", "only from "+timeUsage),
+			text("until", "only before a `TIME`"),
+			text("verdict", "only a `VERDICT`: ALLOW, DENY or ERROR"),
+			text("reason", "only a `REASON`, such as replayed"),
+			list("archive", "look in `DIR` for bundles that were archived"),
+			text("format", "print a `FORMAT`: table (the default), json (a line for each entry), csv or html"),
+			jsonFlag(),
+		},
+		Action: withLedger(runAudit),
+	}
+}
+
+func runAudit(c *cli.Context, dir state.Dir, log *ledger.Ledger) error {
+	query := audit.Query{
+		Principal: c.String("principal"), Tenant: c.String("tenant"), Archives: c.StringSlice("archive"),
+		Verdict: envelope.Verdict(strings.ToUpper(c.String("verdict"))), Reason: envelope.Reason(strings.ToLower(c.String("reason"))),
+	}
+	var sinceErr, untilErr, trustErr error
+	query.Since, sinceErr = readTime(c, "since")
+	query.Until, untilErr = readTime(c, "until")
+	query.Trust, trustErr = dir.Trust()
+	if err := cmp.Or(sinceErr, untilErr, trustErr); err != nil {
+		return err
+	}
+	// An empty or repeated filter would answer another question than the one that was asked.
+	for _, flag := range []string{"principal", "tenant", "since", "until", "verdict", "reason"} {
+		if c.IsSet(flag) && (c.String(flag) == "" || c.Count(flag) > 1) {
+			return usage(c, "--%s takes one value", flag)
+		}
+	}
+	for _, folder := range query.Archives {
+		if info, err := os.Stat(folder); err != nil || !info.IsDir() {
+			return usage(c, "there is no folder %s", envelope.Quote(folder))
+		}
+	}
+	if v := query.Verdict; v != "" && v != envelope.Allow && v != envelope.Deny && v != envelope.Error {
+		return usage(c, "--%s takes ALLOW, DENY or ERROR", "verdict")
+	}
+	format := "table"
+	if c.Bool("json") {
+		format = "json"
+	}
+	count, err := query.Write(os.Stdout, cmp.Or(c.String("format"), format), log)
+	if err == nil && count == 0 {
+		fmt.Fprintln(os.Stderr, "talos: no entry matches")
+	}
+	if files, _ := archive.Unlogged(dir); len(files) > 0 {
+		fmt.Fprintf(os.Stderr, "talos: %d verdicts in evidence/unlogged are not in the log, and not listed; run `talos ledger rebuild`\n", len(files))
+	}
+	return err
+}
+
+// readTime reads a moment, or an age. Without the flag it returns the zero time.
+func readTime(c *cli.Context, flag string) (time.Time, error) {
+	value := c.String(flag)
+	if !c.IsSet(flag) {
+		return time.Time{}, nil
+	}
+	for _, layout := range []string{time.RFC3339, time.DateOnly} {
+		if moment, err := time.Parse(layout, value); err == nil {
+			return moment, nil
+		}
+	}
+	if days, err := strconv.ParseUint(strings.TrimSuffix(value, "d"), 10, 16); err == nil && strings.HasSuffix(value, "d") {
+		return time.Now().UTC().AddDate(0, 0, -int(days)), nil
+	}
+	if age, err := time.ParseDuration(value); err == nil && age >= 0 && value != "0" {
+		return time.Now().Add(-age), nil
+	}
+	return time.Time{}, usage(c, "--%s takes "+strings.ReplaceAll(timeUsage, "`TIME`", "time"), flag)
+}
