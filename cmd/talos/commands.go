@@ -13,5 +13,9 @@ func hostCommands() []*cli.Command {
 		initCommand(),
 		trustCommand(),
 		policyCommand(),
+		revokeCommand(),
+		rotateCommand(),
+		ledgerCommand(),
+		auditCommand(),
 	}
 }
