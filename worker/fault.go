@@ -30,6 +30,9 @@ const (
 	NotExecutable      Kind = "not_executable"
 )
 
+// AppArmorRestricts is the cause whose fix does not fit on a line.
+const AppArmorRestricts = "AppArmor restricts user namespaces on this host"
+
 // badPath explains why a granted path could not be opened.
 func badPath(name string, err error) error {
 	switch {
@@ -64,7 +67,7 @@ func diagnose(err error) error {
 	case errno == unix.ENOSPC:
 		return blocked(fmt.Sprintf("the host ran out of namespaces or mounts (%v)", err), "raise the limits under /proc/sys/user")
 	case rootless && holds("/proc/sys/kernel/apparmor_restrict_unprivileged_userns", "\n1\n"):
-		return blocked("AppArmor restricts user namespaces on this host", "install the profile that `talos doctor` prints")
+		return blocked(AppArmorRestricts, "install the profile that `talos doctor` prints")
 	case holds("/proc/self/status", "\nSeccomp:\t2"):
 		return blocked(fmt.Sprintf("a container's seccomp profile or masked /proc is in the way (%v)", err),
 			"start the container with --security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined")
