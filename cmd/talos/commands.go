@@ -17,5 +17,6 @@ func hostCommands() []*cli.Command {
 		rotateCommand(),
 		ledgerCommand(),
 		auditCommand(),
+		doctorCommand(),
 	}
 }
