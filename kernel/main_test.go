@@ -1,0 +1,9 @@
+package kernel_test
+
+import (
+	"testing"
+
+	"github.com/talos/talos/tests/rig"
+)
+
+func TestMain(m *testing.M) { rig.Main(m) }
