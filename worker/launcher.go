@@ -35,10 +35,8 @@ func NewLauncher() (*Launcher, error) {
 	}
 	l := &Launcher{origin: origin, privileged: os.Geteuid() == 0, idmaps: map[[2]account]int{}}
 	l.host = sync.OnceValues(func() (observation, error) {
-		if err := origin.Shed(); err != nil {
-			return observation{}, err
-		}
 		var p stub.Program
+		p.Detach()
 		read := observe(&p)
 		if err := origin.Run(&p); err != nil {
 			return observation{}, err

@@ -84,18 +84,29 @@ func (m *memory) at(address uintptr) unsafe.Pointer {
 	return unsafe.Add(unsafe.Pointer(m), address-uintptr(unsafe.Pointer(m)))
 }
 
-// clone starts the first stub. It returns the pid or a negative errno, and an address on the stack
-// that the stub goes on using. The caller has blocked every signal, and the stub leaves them so.
+const stackMargin = 1 << 10 // more than nosplit code can use
+
+// clone starts the first stub, and returns its pid or a negative errno. The caller has blocked every
+// signal, and the stub leaves them so.
 //
 //go:nosplit
 //go:norace
 //go:noinline
-func clone(m *memory, socket uintptr) (pid int, stack uintptr) {
-	if pid = sys(unix.SYS_CLONE, 0, 0, 0, 0); pid == 0 {
-		sys(unix.SYS_DUP3, socket, Channel, 0, 0) // fails only if it is that descriptor already
-		m.serve()
+func clone(m *memory, socket, page uintptr) int {
+	stack := uintptr(unsafe.Pointer(&socket)) // it cannot move while nosplit code runs
+	first := (stack - stackMargin) &^ (page - 1)
+	pid := sys(unix.SYS_MADVISE, first, stack+stackMargin-first, unix.MADV_KEEPONFORK, 0)
+	if pid == 0 {
+		pid = sys(unix.SYS_CLONE, 0, 0, 0, 0)
 	}
-	return pid, uintptr(unsafe.Pointer(&socket))
+	if pid == 0 {
+		sys(unix.SYS_DUP3, socket, Channel, 0, 0) // fails only if it is that descriptor already
+		if sys(unix.SYS_CLOSE_RANGE, 0, Channel-1, 0, 0) == 0 && sys(unix.SYS_CLOSE_RANGE, Channel+1, ^uintptr(0), 0, 0) == 0 {
+			m.serve()
+		}
+		sys(unix.SYS_EXIT_GROUP, 1, 0, 0, 0)
+	}
+	return pid
 }
 
 //go:nosplit
@@ -117,7 +128,6 @@ func (m *memory) serve() {
 		}
 	}
 	m.run(&m.willHead)
-	sys(unix.SYS_EXIT_GROUP, 0, 0, 0, 0)
 }
 
 //go:nosplit

@@ -1,12 +1,16 @@
 package stub
 
 import (
+	"bufio"
 	"bytes"
+	"cmp"
 	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"strconv"
 	"sync"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -19,7 +23,7 @@ var reserve = sync.OnceValue(func() error {
 	address, err := unix.MmapPtr(-1, 0, nil, unsafe.Sizeof(memory{}), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
 	shared = (*memory)(address)
 	if err == nil {
-		_ = unix.Madvise(unsafe.Slice((*byte)(address), unsafe.Sizeof(memory{})), unix.MADV_NOHUGEPAGE) // a stub touches a few pages
+		_ = unix.Madvise(unsafe.Slice((*byte)(address), unsafe.Sizeof(memory{})), unix.MADV_NOHUGEPAGE) // a stub touches a few pages; this also keeps it a region of its own
 	}
 	return err
 })
@@ -27,13 +31,11 @@ var reserve = sync.OnceValue(func() error {
 // An Origin is the stub from which all others are forked.
 type Origin struct {
 	*Process
-	PID   int
-	stack uintptr
-	first *Program
+	PID int
 }
 
-// Start clones this process into a stub. Until it has run Shed, the stub is a copy of this process
-// and must fork nothing.
+// Start clones this process into a stub that has its code and none of its data: no heap, no
+// arguments, no environment. The stub's first program must begin with Detach.
 func Start() (*Origin, error) {
 	if err := reserve(); err != nil {
 		return nil, fmt.Errorf("cannot reserve memory: %w", err)
@@ -44,44 +46,82 @@ func Start() (*Origin, error) {
 	}
 	defer process.Forked()
 	origin := &Origin{Process: process}
-	if origin.PID, origin.stack = cloneOnCleanStack(process.peer); origin.PID < 0 {
+	data, err := dataRegions()
+	if err == nil {
+		origin.PID, err = cloneWithout(data, process.peer)
+	}
+	if err != nil {
 		process.Close()
-		return nil, fmt.Errorf("cannot start a process: %w", unix.Errno(-origin.PID))
-	}
-	// The stub holds a copy of this end as well, and would never see it close.
-	var p Program
-	p.Call("close descriptors", unix.SYS_CLOSE_RANGE, Channel+1, -1)
-	p.Call("close descriptors", unix.SYS_CLOSE_RANGE, 0, Channel-1)
-	for range Channel {
-		p.Call("fill the standard descriptors", unix.SYS_EVENTFD2, 0, unix.EFD_CLOEXEC)
-	}
-	origin.first = &p
-	if err := process.Send(&p); err != nil {
-		_ = unix.Kill(origin.PID, unix.SIGKILL)
-		origin.Wait()
-		return nil, err
+		return nil, fmt.Errorf("cannot start the launcher: %w", err)
 	}
 	return origin, nil
 }
 
-const stackMargin = 1 << 10 // more than nosplit code can use
+// A region is a range of addresses.
+type region struct{ from, to uintptr }
 
-// cloneOnCleanStack clones between two stretches of zeroed stack, so that the pages which Shed keeps
-// hold nothing that this process left there.
-func cloneOnCleanStack(socket int) (pid int, stack uintptr) {
+// dataRegions lists this process's private, anonymous memory, less the stubs' own.
+func dataRegions() (regions []region, err error) {
+	fd, err := unix.Open("/proc/self/maps", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read /proc: %w", err)
+	}
+	file := os.NewFile(uintptr(fd), "maps")
+	defer file.Close()
+	lines := bufio.NewScanner(file)
+	for lines.Scan() {
+		fields := bytes.Fields(lines.Bytes()) // range, access, offset, device, inode
+		if len(fields) < 5 || fields[1][1] != 'w' || string(fields[4]) != "0" {
+			continue
+		}
+		low, high, _ := bytes.Cut(fields[0], []byte("-"))
+		from, lowErr := strconv.ParseUint(string(low), 16, 64)
+		to, highErr := strconv.ParseUint(string(high), 16, 64)
+		if err := cmp.Or(lowErr, highErr); err != nil {
+			return nil, err
+		}
+		regions = append(regions, region{uintptr(from), uintptr(to)})
+	}
+	own := uintptr(unsafe.Pointer(shared))
+	return slices.DeleteFunc(regions, func(r region) bool { return r.from == own }), lines.Err()
+}
+
+// cloneWithout clones while the kernel is told to give a child the regions as zeroes. That also
+// spares this process a fault on each page that it next writes. The clone keeps only the pages of
+// the stack around it, which are zeroed first.
+func cloneWithout(data []region, socket int) (pid int, err error) {
+	syscall.ForkLock.Lock() // nobody else may fork meanwhile
+	defer syscall.ForkLock.Unlock()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var all, old unix.Sigset_t
 	all.Val[0] = ^all.Val[0]
 	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &all, &old); err != nil {
-		return -int(unix.EINVAL), 0
+		return 0, err
 	}
 	defer unix.PthreadSigmask(unix.SIG_SETMASK, &old, nil) //nolint:errcheck // it worked a moment ago
+	advise := func(advice uintptr) (err error) {
+		for _, r := range data {
+			// ENOMEM: another thread has unmapped part of it since.
+			if errno := unix.Errno(-sys(unix.SYS_MADVISE, r.from, r.to-r.from, advice, 0)); errno != 0 && errno != unix.ENOMEM {
+				err = errno
+			}
+		}
+		return err
+	}
+	defer advise(unix.MADV_KEEPONFORK) //nolint:errcheck // the same regions
+	if err := advise(unix.MADV_WIPEONFORK); err != nil {
+		return 0, err
+	}
+	page := uintptr(os.Getpagesize())
 	zeroed(func() {
 		zeroed(func() {})
-		pid, stack = clone(shared, uintptr(socket))
+		pid = clone(shared, uintptr(socket), page)
 	})
-	return pid, stack
+	if pid < 0 {
+		return 0, unix.Errno(-pid)
+	}
+	return pid, nil
 }
 
 //go:noinline
@@ -91,59 +131,21 @@ func zeroed(below func()) {
 	runtime.KeepAlive(&stretch)
 }
 
-// Shed makes the origin drop all that it inherited: the heap, the arguments, the environment and
-// the signal handlers. What it forks afterwards holds nothing of the supervisor's but its code.
-func (o *Origin) Shed() error {
-	maps, err := os.ReadFile("/proc/" + strconv.Itoa(o.PID) + "/maps")
-	if err != nil {
-		return fmt.Errorf("cannot read /proc: %w", err)
+// Detach adds the calls that part the origin from the supervisor's signal handlers, terminal and
+// folder.
+func (p *Program) Detach() {
+	for range Channel {
+		p.Call("fill the standard descriptors", unix.SYS_EVENTFD2, 0, unix.EFD_CLOEXEC)
 	}
-	var p Program
-	page := uintptr(os.Getpagesize())
-	drop := func(from, to uintptr) {
-		p.Call("drop inherited memory", unix.SYS_MADVISE, Arg(from), Arg(to-from), unix.MADV_DONTNEED)
-	}
-	own := uintptr(unsafe.Pointer(shared))
-	kept := [][2]uintptr{{o.stack - stackMargin, o.stack + stackMargin}, {own, own + unsafe.Sizeof(memory{})}}
-	if kept[0][0] > kept[1][0] {
-		kept[0], kept[1] = kept[1], kept[0]
-	}
-	for line := range bytes.Lines(maps) {
-		span, access, _ := bytes.Cut(line, []byte(" "))
-		low, high, _ := bytes.Cut(span, []byte("-"))
-		from, lowErr := strconv.ParseUint(string(low), 16, 64)
-		to, highErr := strconv.ParseUint(string(high), 16, 64)
-		if lowErr != nil || highErr != nil || len(access) < 4 {
-			return fmt.Errorf("cannot parse the memory map line %q", line)
-		}
-		start, end := uintptr(from), uintptr(to)
-		if access[3] == 's' {
-			p.Call("drop shared memory", unix.SYS_MUNMAP, Arg(start), Arg(end-start))
-		} else if access[1] == 'w' {
-			// Emptied, not unmapped: the kernel goes on writing to the thread's rseq area.
-			for _, keep := range kept {
-				if first, last := keep[0]&^(page-1), (keep[1]+page-1)&^(page-1); first < end && start < last {
-					drop(start, max(start, first))
-					start = min(end, last)
-				}
-			}
-			drop(start, end)
-		}
-	}
+	standard := p.Space(32) // a struct sigaction with SIG_DFL
 	for signal := unix.Signal(1); signal <= 64; signal++ {
 		if signal != unix.SIGKILL && signal != unix.SIGSTOP {
-			p.OnSignal(signal, signal == unix.SIGCHLD) // so that its children need no reaping
+			p.Call("reset a signal", unix.SYS_RT_SIGACTION, Arg(signal), standard, 0, 8)
 		}
 	}
-	p.Call("leave the terminal", unix.SYS_SETSID)
+	p.OnSignal(unix.SIGCHLD, true) // so that its children need no reaping
+	p.Call("leave the process group", unix.SYS_SETPGID)
 	p.Call("leave the current folder", unix.SYS_CHDIR, p.Text("/"))
-	if err := o.Send(&p); err != nil {
-		return err
-	}
-	if err := o.Receive(o.first); err != nil {
-		return err
-	}
-	return o.Receive(&p)
 }
 
 // Wait ends the origin, and returns when it has run its will.
