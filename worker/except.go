@@ -3,8 +3,10 @@ package worker
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"path"
+	"path/filepath"
 	"slices"
 
 	"github.com/talos/talos/worker/stub"
@@ -55,6 +57,10 @@ func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 		}
 	}
 
+	for _, name := range s.unguardedFIFOs(hide) {
+		moveTo(p, cloneIn(p, emptyFile, mayRead), inside(name))
+	}
+
 	fixed := map[string]bool{}
 	for _, name := range slices.Sorted(maps.Keys(hide)) {
 		if hiddenAbove(name, hide) {
@@ -82,6 +88,36 @@ func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 	}
 	fix(p, slices.Sorted(maps.Keys(fixed)))
 	return nil
+}
+
+// unguardedFIFOs finds the FIFOs in read-only folders that lie below a writable one, such as the
+// private /tmp. A read-only mount lets a FIFO be written, and Landlock hands the rights of a folder
+// down through every mount below it, so these are covered. One that the host makes later is not.
+func (s *scope) unguardedFIFOs(hide map[string]bool) (names []string) {
+	var folders []string
+	for name, hidden := range hide {
+		if !hidden && !hiddenAbove(name, hide) {
+			folders = append(folders, name)
+		}
+	}
+	for _, m := range s.mounts {
+		if m.rights == mayRead && (within(m.path, "/tmp") || within(m.path, "/dev/shm")) && m.path != "/tmp" && m.path != "/dev/shm" {
+			folders = append(folders, m.path)
+		}
+	}
+	for _, folder := range folders {
+		_ = filepath.WalkDir(folder, func(name string, found fs.DirEntry, _ error) error {
+			switch {
+			case found == nil || name == folder:
+			case found.IsDir() && (s.byPath[name] != nil || hide[name]):
+				return fs.SkipDir // it has rights of its own, or none
+			case found.Type() == fs.ModeNamedPipe && s.byPath[name] == nil:
+				names = append(names, name)
+			}
+			return nil
+		})
+	}
+	return names
 }
 
 func hiddenAbove(name string, hide map[string]bool) bool {
