@@ -66,6 +66,9 @@ func (a *audit) verify(file []byte, inherited *fault) Report {
 	in, proofFault := openProof(bundle.Proof, note.VerifierList(newLogKey(host.Key)))
 	s, bad := openStatement(bundle.DSSE)
 	if bad != nil {
+		if report, is := a.verifySelftest(bundle, host, inherited); is {
+			return report
+		}
 		return worst(bad, proofFault, inherited).report("")
 	}
 	x := &s.Predicate
@@ -78,7 +81,7 @@ func (a *audit) verify(file []byte, inherited *fault) Report {
 			content = worst(content, checkLeaf(x, payload, bundle.DSSE, in.Leaf))
 		}
 	}
-	bad = worst(content, proofFault, place, a.checkAge(x), inherited)
+	bad = worst(content, proofFault, place, a.checkAge(x.Time), inherited)
 	report := bad.report("")
 	if content == nil && (bad == nil || bad.status == Stale || bad.status == Incomplete) {
 		report.Verdict, report.Reason, report.Account = x.Verdict, x.Reason, a.account(x, payload, host, in)
@@ -140,9 +143,9 @@ func (a *audit) checkPlace(in *Inclusion) *fault {
 }
 
 // checkAge counts both ways, or a bundle that is dated ahead would stay fresh.
-func (a *audit) checkAge(x *Execution) *fault {
-	if a.MaxAge != 0 && a.Now.Sub(time.UnixMilli(x.Time)).Abs() > a.MaxAge {
-		return fail(Stale, fmt.Sprintf("it is dated %s, more than %s from now", moment(x.Time), a.MaxAge))
+func (a *audit) checkAge(dated int64) *fault {
+	if a.MaxAge != 0 && a.Now.Sub(time.UnixMilli(dated)).Abs() > a.MaxAge {
+		return fail(Stale, fmt.Sprintf("it is dated %s, more than %s from now", moment(dated), a.MaxAge))
 	}
 	return nil
 }
