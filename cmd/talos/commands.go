@@ -13,6 +13,7 @@ func hostCommands() []*cli.Command {
 		initCommand(),
 		trustCommand(),
 		policyCommand(),
+		selftestCommand(), probeCommand(),
 		revokeCommand(),
 		rotateCommand(),
 		ledgerCommand(),
