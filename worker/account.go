@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -29,15 +30,17 @@ func (m *mount) system() bool {
 // mapOwners clones every granted path, id-mapped where it can be. Where one cannot, the worker runs
 // as that path's owner instead.
 func (s *scope) mapOwners(l *Launcher) error {
+	// Writing needs the owner more than reading does, so those paths choose first.
+	writableFirst := slices.SortedStableFunc(slices.Values(s.mounts), func(a, b *mount) int { return cmp.Compare(b.rights, a.rights) })
 	for again := true; again; {
 		again = false
-		for _, m := range s.mounts {
+		for _, m := range writableFirst {
 			err := s.mapOwner(l, m)
 			switch {
 			case err == nil:
 			case !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EPERM):
 				return badPath(m.path, err)
-			case m.stat.Uid == 0 && m.rights == mayRead:
+			case m.rights == mayRead && (m.stat.Uid == 0 || s.borrowed):
 				// It is attached as it is, and reads as it does to any user.
 			default:
 				if err := s.runAsOwner(m); err != nil {

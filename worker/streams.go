@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"hash"
 	"io"
 	"os"
@@ -21,38 +22,41 @@ const (
 
 // A meter hashes both output streams, and holds them to their shared limit.
 type meter struct {
-	mu       sync.Mutex
-	left     int64
-	exceeded bool
-	hashes   [2]hash.Hash
-	sizes    [2]int64
+	mu     sync.Mutex
+	left   int64
+	cut    bool // by the limit, or by a failed write
+	hashes [2]hash.Hash
+	sizes  [2]int64
 }
 
 // take returns as much of chunk as the limit allows, and whether that is all of it.
 func (m *meter) take(stream int, chunk []byte) ([]byte, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	fits := true
 	if int64(len(chunk)) > m.left {
-		chunk, m.exceeded = chunk[:m.left], true
+		chunk, m.cut, fits = chunk[:m.left], true, false
 	}
 	m.left -= int64(len(chunk))
 	m.sizes[stream] += int64(len(chunk))
 	m.hashes[stream].Write(chunk)
-	return chunk, !m.exceeded
+	return chunk, fits
 }
 
 // pump carries the standard streams. The function waits for the end of the output and describes it;
-// the output is not whole if it passed the limit, or if ctx ended before the caller had taken it.
+// the output is not whole if it passed the limit, could not be written, or ctx ended before the caller
+// had taken it.
 func (w *Worker) pump(streams Streams, end func(error)) func(context.Context) (stdout, stderr Output, whole bool) {
 	input := w.pipes[0]
 	if streams.Stdin == nil {
 		_ = input.Close()
 	} else {
 		go func() {
-			// Hiding ReadFrom keeps the caller's file out of splice, which would hold the pipe locked.
-			_, _ = io.Copy(struct{ io.Writer }{input}, struct{ io.Reader }{streams.Stdin})
+			// Hiding WriteTo keeps the caller's file out of splice, which would hold the pipe locked.
+			keys := keyboard{to: input}
+			_, _ = io.Copy(&keys, struct{ io.Reader }{streams.Stdin})
 			if w.spec.TTY {
-				_, _ = input.WriteString("\x04") // a terminal's end of file
+				keys.end()
 			}
 			_ = input.Close()
 		}()
@@ -81,7 +85,7 @@ func (w *Worker) pump(streams Streams, end func(error)) func(context.Context) (s
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		output := func(stream int) Output { return Output{[sha256.Size]byte(m.hashes[stream].Sum(nil)), m.sizes[stream]} }
-		return output(0), output(1), whole && !m.exceeded
+		return output(0), output(1), whole && !m.cut
 	}
 }
 
@@ -97,8 +101,15 @@ func (m *meter) carry(stream int, from *os.File, to io.Writer, end func(error)) 
 			end(Ending{"output", ExitLimit})
 		}
 		if to != nil {
-			if _, err := to.Write(chunk); err != nil {
+			if _, err := to.Write(chunk); errors.Is(err, unix.EPIPE) {
 				_ = from.Close() // the workload gets SIGPIPE, as it would without talos
+			} else if err != nil {
+				// The workload's own write succeeded, so it would report success with its output lost.
+				m.mu.Lock()
+				m.cut = true
+				m.mu.Unlock()
+				end(err)
+				return
 			}
 		}
 		if !fits {

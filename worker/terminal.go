@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"bytes"
 	"os"
 
 	"github.com/talos/talos/worker/stub"
@@ -37,4 +38,23 @@ func (w *Worker) resize(size Size) {
 			_ = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Columns})
 		})
 	}
+}
+
+// A keyboard passes input on, and knows how to end it on a terminal.
+type keyboard struct {
+	to      *os.File
+	midLine bool
+}
+
+func (k *keyboard) Write(keys []byte) (int, error) {
+	k.midLine = !bytes.HasSuffix(keys, []byte("\n"))
+	return k.to.Write(keys)
+}
+
+// end types Ctrl-D. In the middle of a line, the first one only sends that line.
+func (k *keyboard) end() {
+	if k.midLine {
+		_, _ = k.to.WriteString("\x04")
+	}
+	_, _ = k.to.WriteString("\x04")
 }

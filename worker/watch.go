@@ -1,8 +1,8 @@
 package worker
 
 import (
-	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -60,44 +60,75 @@ func (w *Worker) breach() (Ending, bool) {
 	return Ending{}, false
 }
 
-// memoryInUse is the watchdog's measure where there is no cgroup: the private folders, and the
-// anonymous and shared memory of every process in the worker's own /proc.
+// memoryInUse is the watchdog's measure where there is no cgroup: the private folders, and the memfds,
+// anonymous and shared memory of every process in the worker's own /proc. Shared memory is mostly those
+// same files, mapped, so only the larger of the two counts.
 func (w *Worker) memoryInUse() int64 {
 	var scratch unix.Statfs_t
 	_ = unix.Fstatfs(w.root, &scratch)
-	files := int64(scratch.Blocks-scratch.Bfree) * scratch.Bsize
-	proc := os.DirFS("/proc/self/fd/" + strconv.Itoa(w.root) + "/proc")
-	processes, _ := fs.Glob(proc, "[0-9]*")
-	var resident, fair int64
-	for _, pid := range processes {
-		resident += kilobytes(proc, pid, "status", "RssAnon", "RssShmem", "VmSwap")
+	root := "/proc/self/fd/" + strconv.Itoa(w.root)
+	processes, _ := filepath.Glob(root + "/proc/[0-9]*")
+	files := int64(scratch.Blocks-scratch.Bfree)*scratch.Bsize + memfds(processes)
+	total := func(measure func(process string) (own, shared int64)) (sum int64) {
+		var mapped int64
+		for _, process := range processes {
+			own, shared := measure(process)
+			sum, mapped = sum+own, mapped+shared
+		}
+		return sum + max(files, mapped)
 	}
-	if files+resident <= w.spec.Limits.Memory {
-		return files + resident
+	if used := total(resident); used <= w.spec.Limits.Memory {
+		return used
 	}
 	// Forked processes share pages. Dividing those fairly is slow, and so is left until it matters.
-	for _, pid := range processes {
-		share := kilobytes(proc, pid, "smaps_rollup", "Pss_Anon", "Pss_Shmem", "SwapPss")
-		if share == 0 {
-			share = kilobytes(proc, pid, "status", "RssAnon", "RssShmem", "VmSwap") // it forbids the closer look
+	return total(func(process string) (own, shared int64) {
+		if own, shared = memoryOf(process, "/smaps_rollup", "Pss_Anon", "SwapPss", "Pss_Shmem"); own == 0 {
+			return resident(process) // it forbids the closer look
 		}
-		fair += share
-	}
-	return files + fair
+		return own, shared
+	})
 }
 
-// kilobytes adds up fields of a process's file, in bytes. When the first thread has ended, only the
-// others show the process's memory.
-func kilobytes(proc fs.FS, pid, file string, names ...string) (total int64) {
-	text, _ := fs.ReadFile(proc, pid+"/"+file)
-	if field(string(text), names[0]) == "" {
-		if threads, _ := fs.Glob(proc, pid+"/task/*"); len(threads) > 1 {
-			text, _ = fs.ReadFile(proc, threads[len(threads)-1]+"/"+file)
+func resident(process string) (own, shared int64) {
+	return memoryOf(process, "/status", "RssAnon", "VmSwap", "RssShmem")
+}
+
+// memoryOf reads three fields of a process's file. When the first thread has ended, only the others
+// show the process's memory.
+func memoryOf(process, file, anonymous, swapped, mapped string) (own, shared int64) {
+	text, _ := os.ReadFile(process + file)
+	if field(string(text), anonymous) == "" {
+		if threads, _ := filepath.Glob(process + "/task/*"); len(threads) > 1 {
+			text, _ = os.ReadFile(threads[len(threads)-1] + file)
 		}
 	}
-	for _, name := range names {
-		n, _ := strconv.ParseInt(strings.TrimSuffix(field(string(text), name), " kB"), 10, 64)
-		total += n << 10
+	size := func(name string) int64 {
+		kilobytes, _ := strconv.ParseInt(strings.TrimSuffix(field(string(text), name), " kB"), 10, 64)
+		return kilobytes << 10
+	}
+	return size(anonymous) + size(swapped), size(mapped)
+}
+
+// memfds adds up the memory files that the processes hold open. It looks at a bounded number of each
+// one's descriptors, so that a workload cannot slow the watchdog down with them.
+func memfds(processes []string) (total int64) {
+	const perProcess = 256
+	seen := map[uint64]bool{}
+	for _, process := range processes {
+		folder, err := os.Open(process + "/fd")
+		if err != nil {
+			continue
+		}
+		names, _ := folder.Readdirnames(perProcess)
+		_ = folder.Close()
+		for _, name := range names {
+			var stat unix.Stat_t
+			name = process + "/fd/" + name
+			if link, _ := os.Readlink(name); strings.HasPrefix(link, "/memfd:") && unix.Stat(name, &stat) == nil && !seen[stat.Ino] {
+				seen[stat.Ino] = true
+				total += stat.Blocks * 512
+			}
+		}
 	}
 	return total
 }

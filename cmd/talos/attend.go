@@ -4,14 +4,21 @@ package main
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/talos/talos/kernel"
 	"github.com/talos/talos/worker"
 	"golang.org/x/term"
 )
+
+// reportGrace is how long a signalled talos may take over its last lines, which nobody may be reading.
+const reportGrace = 2 * time.Second
 
 // attend ties a call to this process's signals and terminal. A signal that would kill talos ends the
 // worker instead, so that there is still evidence.
@@ -26,7 +33,9 @@ func attend(call *kernel.Call) (ctx context.Context, restore func()) {
 	}
 	signal.Ignore(syscall.SIGTTIN) // in the background, reading the terminal is then the end of input
 
-	restore = func() {}
+	call.Streams.Stdout = reporter{call.Streams.Stdout}
+
+	var cooked *term.State
 	sizes := make(chan worker.Size, 1)
 	resize := func() {
 		size := worker.Size{Rows: 24, Columns: 80}
@@ -43,10 +52,11 @@ func attend(call *kernel.Call) (ctx context.Context, restore func()) {
 		call.Streams.Sizes = sizes
 		signal.Notify(signals, syscall.SIGWINCH)
 		resize()
-		if before, err := term.MakeRaw(syscall.Stdin); err == nil {
-			restore = func() { _ = term.Restore(syscall.Stdin, before) }
-		}
+		cooked, _ = term.MakeRaw(syscall.Stdin) // nil if it is no terminal
 	}
+	// A stopped talos would hold a running workload to neither its timeout nor a revocation.
+	signal.Ignore(syscall.SIGTSTP, syscall.SIGTTOU)
+	attested := make(chan struct{})
 	go func() {
 		for received := range signals {
 			switch number, _ := received.(syscall.Signal); number {
@@ -55,8 +65,27 @@ func attend(call *kernel.Call) (ctx context.Context, restore func()) {
 			case syscall.SIGPIPE: // the write fails, and the workload gets its own
 			default:
 				end(worker.Ending{By: "signal", ExitCode: 128 + int(number)})
+				<-attested
+				time.Sleep(reportGrace)
+				os.Exit(128 + int(number))
 			}
 		}
 	}()
-	return ctx, restore
+	return ctx, func() {
+		if cooked != nil {
+			_ = term.Restore(syscall.Stdin, cooked)
+		}
+		close(attested)
+	}
+}
+
+// A reporter says why output could not be written, which ends the run.
+type reporter struct{ to io.Writer }
+
+func (r reporter) Write(output []byte) (int, error) {
+	n, err := r.to.Write(output)
+	if err != nil && !errors.Is(err, syscall.EPIPE) {
+		complain(fmt.Errorf("the run's output is lost: %w", err))
+	}
+	return n, err
 }
