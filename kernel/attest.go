@@ -30,7 +30,17 @@ func (e *execution) attest(failure error) Result {
 			failure = e.orReplay(failure)
 			reason = envelope.ReasonOf(failure)
 		}
-		result.Evidence, result.Bundle, err = e.publish(e.record(reason), e.ledger, e.consumption)
+		if e.rules == nil {
+			e.rules, _ = e.currentRules()
+		}
+		key, err := e.rules.key()
+		if err != nil {
+			return err
+		}
+		if e.log == nil {
+			e.log, _ = e.ledger()
+		}
+		result.Evidence, result.Bundle, err = publish(e.dir, key, e.log, e.record(reason), e.consumption)
 		return err
 	})
 	if result.Consumed = e.consumption != nil; err != nil && result.Consumed {
@@ -50,7 +60,7 @@ func (e *execution) orReplay(failure error) error {
 	if err != nil {
 		return failure
 	}
-	e.closeOrphans(log)
+	CloseOrphans(e.dir, log)
 	if consumed, first, err := log.Outcome(e.finding.payload.Issuer, e.finding.payload.Nonce); err == nil && consumed {
 		return &ledger.ReplayError{First: first}
 	}
@@ -67,9 +77,7 @@ func (e *execution) record(reason envelope.Reason) evidence.Execution {
 	if e.call.Identity.Check() == nil {
 		x.Identity = e.call.Identity
 	}
-	if e.rules != nil {
-		x.Audience, x.PolicyVersion, x.PolicyDigest = e.rules.host.Audience, e.rules.host.PolicyVersion, e.rules.host.PolicyDigest
-	}
+	x.Audience, x.PolicyVersion, x.PolicyDigest = e.rules.host.Audience, e.rules.host.PolicyVersion, e.rules.host.PolicyDigest
 	if f.envelope != nil {
 		x.EnvelopeDigest, x.Envelope, x.Salt = f.envelope.Digest(), new(f.envelope.DSSE()), f.payload.Nonce
 	} else {
@@ -91,29 +99,24 @@ func (e *execution) record(reason envelope.Reason) evidence.Execution {
 
 // publish signs x, logs it and writes its bundle. When the ledger fails, the bundle is still written,
 // without a proof.
-func (k *Kernel) publish(x evidence.Execution, open func() (*ledger.Ledger, error), closes *ledger.Consumption) (file string, bundle []byte, err error) {
-	key, err := k.key()
-	if err != nil {
-		return "", nil, err
-	}
+func publish(dir state.Dir, key *envelope.PrivateKey, log *ledger.Ledger, x evidence.Execution, closes *ledger.Consumption) (file string, bundle []byte, err error) {
 	signed, err := evidence.Sign(key, x)
 	if err != nil {
 		return "", nil, err
 	}
 	var inclusion ledger.Inclusion
-	log, err := open()
-	if err == nil {
+	if err = errors.New("the ledger is not open"); log != nil {
 		inclusion, err = log.Record(signed.Leaf, signed.DSSE, closes)
 	}
 	if err == nil {
 		bundle, err = evidence.Bundle(key, signed.DSSE, evidence.Inclusion(inclusion))
-		file = k.dir.Path(state.Evidence, evidence.FileName(inclusion.Index, signed.Leaf))
+		file = dir.Path(state.Evidence, evidence.FileName(inclusion.Index, signed.Leaf))
 	}
 	if err != nil {
 		if x.Verdict == envelope.Allow {
 			return "", nil, err
 		}
-		file, bundle = k.dir.Path(state.Evidence, "unlogged", signed.Leaf.Bundle.Hex()+".json"), signed.DSSE
+		file, bundle = dir.Path(state.Evidence, "unlogged", signed.Leaf.Bundle.Hex()+".json"), signed.DSSE
 	}
 	// The file needs no sync: the ledger holds all that it takes to write it again.
 	if writeErr := state.WriteFile(file, bundle, false); writeErr != nil {
@@ -122,13 +125,15 @@ func (k *Kernel) publish(x evidence.Execution, open func() (*ledger.Ledger, erro
 	return file, bundle, err
 }
 
-// closeOrphans closes the runs whose supervisor died, as "outcome unknown". One that it cannot close
+// CloseOrphans closes the runs whose supervisor died, as "outcome unknown". One that it cannot close
 // stays consumed, and is tried again later.
-func (k *Kernel) closeOrphans(log *ledger.Ledger) {
+func CloseOrphans(dir state.Dir, log *ledger.Ledger) {
 	orphans, _ := log.Orphans()
 	for _, orphan := range orphans {
-		if draft, err := envelope.Decode[evidence.Execution](orphan.Draft); err == nil && draft.Reason == envelope.OutcomeUnknown {
-			_, _, _ = k.publish(draft, func() (*ledger.Ledger, error) { return log, nil }, orphan.Consumption)
+		key, keyErr := dir.Key(state.EvidenceKey)
+		draft, err := envelope.Decode[evidence.Execution](orphan.Draft)
+		if keyErr == nil && err == nil && draft.Reason == envelope.OutcomeUnknown {
+			_, _, _ = publish(dir, key, log, draft, orphan.Consumption)
 		}
 		orphan.Release()
 	}

@@ -25,6 +25,7 @@ type Call struct {
 	Request   envelope.Request
 	Streams   worker.Streams // Stdin counts only if the request declares a stream
 	Protect   []string       // files that the caller will write, and the workload must not
+	Hide      []string       // the caller's own paths, such as its socket
 }
 
 // An execution is one call on its way through the steps.
@@ -35,6 +36,7 @@ type execution struct {
 	now         time.Time
 	finding     Finding
 	worker      *worker.Worker
+	log         *ledger.Ledger
 	consumption *ledger.Consumption
 	outcome     *evidence.Run
 }
@@ -67,6 +69,7 @@ func (k *Kernel) Refuse(ctx context.Context, call Call, refusal error) Result {
 
 func (k *Kernel) execute(ctx context.Context, call Call, steps []step) Result {
 	e := &execution{Kernel: k, call: call, now: time.Now()}
+	defer k.refillLater()()
 	err := safely(func() error {
 		for _, step := range steps {
 			if err := step(e, ctx); err != nil {
@@ -112,8 +115,8 @@ func (e *execution) confine(context.Context) error {
 	if err != nil {
 		return err
 	}
-	spec.ReadOnly = append(spec.ReadOnly, e.call.Protect...)
-	e.worker, err = e.start(e.rules, spec)
+	spec.ReadOnly, spec.Hide = append(spec.ReadOnly, e.call.Protect...), append(spec.Hide, e.call.Hide...)
+	e.worker, err = e.rules.pool.Start(spec)
 	return workerRefusal(err)
 }
 
@@ -135,8 +138,8 @@ func (e *execution) consume(ctx context.Context) error {
 	if !e.finding.passed {
 		return errors.New("the envelope was not verified")
 	}
-	log, err := e.ledger()
-	if err != nil {
+	var err error
+	if e.log, err = e.ledger(); err != nil {
 		return err
 	}
 	if _, err := e.signingKey(e.rules); err != nil {
@@ -153,7 +156,7 @@ func (e *execution) consume(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	e.consumption, err = log.Consume(ledger.Claim{
+	e.consumption, err = e.log.Consume(ledger.Claim{
 		Envelope: e.finding.envelope, Approvers: e.finding.approvers, Now: e.now, Skew: e.rules.host.Policy.Skew(), Draft: draft,
 	})
 	return err
@@ -195,8 +198,7 @@ func (e *execution) watchRevocation(ctx context.Context, end func(error)) {
 		case <-ctx.Done():
 			return
 		case <-time.After(revocationInterval):
-			log, _ := e.ledger() // it is open: it made the consumption
-			if revoked, err := log.Revoked(e.consumption); revoked || err != nil {
+			if revoked, err := e.log.Revoked(e.consumption); revoked || err != nil {
 				end(worker.Ending{By: "revoked", ExitCode: worker.ExitLimit})
 			}
 		}

@@ -1,7 +1,10 @@
 package kernel
 
 import (
+	"cmp"
+	"reflect"
 	"sync"
+	"time"
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/kernel/state"
@@ -10,25 +13,33 @@ import (
 	"github.com/talos/talos/worker"
 )
 
-// A Kernel executes calls against one state folder. Many goroutines may use it at once.
+// A Kernel executes calls against one state folder. Many goroutines may use it at once. Each call is
+// judged by the policy, the trust roots and the keys that the folder holds when it arrives.
 type Kernel struct {
 	dir      state.Dir
 	launcher *worker.Launcher
-	ledger   func() (*ledger.Ledger, error)
-	key      func() (*envelope.PrivateKey, error)
-	rules    func() (*rules, error)
-	opening  sync.WaitGroup
+	tasks    sync.WaitGroup
+	stop     chan struct{}
+
+	rulesMu sync.Mutex
+	rules   *rules
+	blanks  int // how many workers to keep ready
+
+	ledgerMu sync.Mutex
+	log      *ledger.Ledger
 }
 
-// rules are the policy and trust roots in force, and the workers that are built under them.
+// rules are one state of the folder, and the workers that are built under it.
 type rules struct {
-	host policy.Export
-	pool *worker.Pool
+	stamp string
+	host  policy.Export
+	err   error // why host is not whole
+	key   func() (*envelope.PrivateKey, error)
+	pool  *worker.Pool
 }
 
-// Open starts the launcher, and then opens the state in the background: the policy, the first worker,
-// the ledger and the evidence key all at once. What is wrong with the state becomes the result of
-// each call. Call Open before this process reads any private key.
+// Open starts the launcher, and opens the state in the background. What is wrong with the state
+// becomes the result of each call. Call Open before this process reads any private key.
 func Open(dir state.Dir) (*Kernel, error) {
 	launcher, err := worker.NewLauncher()
 	if err != nil {
@@ -39,31 +50,64 @@ func Open(dir state.Dir) (*Kernel, error) {
 
 // OpenWith is Open with a launcher that was started earlier. The kernel closes it.
 func OpenWith(launcher *worker.Launcher, dir state.Dir) *Kernel {
-	k := &Kernel{dir: dir, launcher: launcher}
-	k.key = sync.OnceValues(func() (*envelope.PrivateKey, error) { return dir.Key(state.EvidenceKey) })
-	k.rules = sync.OnceValues(func() (*rules, error) {
-		host, err := dir.Export()
-		r := &rules{host: host}
-		if err == nil {
-			r.pool = launcher.Pool(workerConfig(dir, host.Policy))
-			r.pool.Prepare()
-		}
-		return r, err
-	})
-	k.ledger = sync.OnceValues(func() (*ledger.Ledger, error) {
-		log, err := ledger.Open(string(dir))
-		if err == nil {
-			k.closeOrphans(log)
-		}
-		return log, err
-	})
-	k.opening.Go(func() { _ = safely(func() error { _, err := k.ledger(); return err }) })
+	k := &Kernel{dir: dir, launcher: launcher, stop: make(chan struct{})}
+	k.tasks.Go(func() { _ = safely(func() error { _, err := k.ledger(); return err }) })
 	return k
 }
 
-func (k *Kernel) currentRules() (*rules, error) { return k.rules() }
+// currentRules reads the state folder again if it has changed. It returns rules even with an error,
+// so that the refusal can be signed.
+func (k *Kernel) currentRules() (*rules, error) {
+	k.rulesMu.Lock()
+	defer k.rulesMu.Unlock()
+	old, stamp := k.rules, k.dir.Stamp()
+	if old != nil && old.stamp == stamp && old.err == nil {
+		return old, nil
+	}
+	r := &rules{stamp: stamp, key: sync.OnceValues(func() (*envelope.PrivateKey, error) { return k.dir.Key(state.EvidenceKey) })}
+	r.host, r.err = k.dir.Export()
+	switch {
+	case r.err != nil:
+	case old != nil && old.pool != nil && reflect.DeepEqual(old.host.Policy.Worker, r.host.Policy.Worker):
+		r.pool = old.pool
+	default:
+		r.pool = k.launcher.Pool(workerConfig(k.dir, r.host.Policy))
+		r.pool.Fill(max(k.blanks, 1))
+	}
+	if k.rules = r; old != nil {
+		if old.pool != nil && old.pool != r.pool {
+			old.pool.Close()
+		}
+		k.dropFailedLedger()
+	}
+	return r, r.err
+}
 
-func (k *Kernel) start(r *rules, spec worker.Spec) (*worker.Worker, error) { return r.pool.Start(spec) }
+// ledger returns the open ledger. Opening it closes the runs of supervisors that died.
+func (k *Kernel) ledger() (*ledger.Ledger, error) {
+	k.ledgerMu.Lock()
+	defer k.ledgerMu.Unlock()
+	if k.log == nil {
+		log, err := ledger.Open(string(k.dir))
+		if err != nil {
+			return nil, err
+		}
+		k.log = log
+		CloseOrphans(k.dir, log)
+	}
+	return k.log, nil
+}
+
+// dropFailedLedger makes the next call open the ledger afresh, as it must after a recovery.
+func (k *Kernel) dropFailedLedger() {
+	k.ledgerMu.Lock()
+	defer k.ledgerMu.Unlock()
+	if k.log != nil {
+		if _, err := k.log.Head(); err != nil {
+			_, k.log = k.log.Close(), nil
+		}
+	}
+}
 
 // Export returns what envelopes for this kernel are issued against.
 func (k *Kernel) Export() (policy.Export, error) {
@@ -73,7 +117,7 @@ func (k *Kernel) Export() (policy.Export, error) {
 
 // signingKey returns the evidence key, if auditors would know it.
 func (k *Kernel) signingKey(r *rules) (*envelope.PrivateKey, error) {
-	key, err := k.key()
+	key, err := r.key()
 	if err != nil {
 		return nil, err
 	}
@@ -84,21 +128,82 @@ func (k *Kernel) signingKey(r *rules) (*envelope.PrivateKey, error) {
 	return key, nil
 }
 
+// Check reports what would refuse every call right now.
+func (k *Kernel) Check() error {
+	r, err := k.currentRules()
+	if err != nil {
+		return err
+	}
+	k.dropFailedLedger()
+	_, keyErr := k.signingKey(r)
+	_, ledgerErr := k.ledger()
+	return cmp.Or(keyErr, ledgerErr, workerRefusal(k.launcher.Check()))
+}
+
+// upkeepInterval bounds how long a blank worker shows base paths that the host has since replaced.
+const upkeepInterval = 10 * time.Second
+
+// Reside keeps n blank workers ready, for a kernel that will serve many calls. Call it once.
+func (k *Kernel) Reside(n int) {
+	k.rulesMu.Lock()
+	k.blanks = n
+	k.rulesMu.Unlock()
+	k.tasks.Go(func() {
+		for {
+			r, err := k.currentRules()
+			if err == nil {
+				r.pool.Fill(n)
+			}
+			select {
+			case <-k.stop:
+				return
+			case <-time.After(upkeepInterval):
+			}
+			if err == nil {
+				r.pool.Discard()
+			}
+			k.dropFailedLedger()
+			if log, err := k.ledger(); err == nil {
+				CloseOrphans(k.dir, log)
+			}
+		}
+	})
+}
+
+// refillLater replaces the blank worker that a call takes: when the function is called at the call's
+// end, so as not to compete with a short one, or else after a moment.
+func (k *Kernel) refillLater() (now func()) {
+	refill := func() {
+		k.rulesMu.Lock()
+		defer k.rulesMu.Unlock()
+		if k.rules != nil && k.rules.pool != nil {
+			k.rules.pool.Fill(k.blanks)
+		}
+	}
+	timer := time.AfterFunc(50*time.Millisecond, refill)
+	return func() {
+		if timer.Stop() {
+			refill()
+		}
+	}
+}
+
 // Shutdown waits until nothing is left of any worker. It leaves the ledger open, which a process that
-// is about to exit should do: every commit is durable already, and closing costs further syncs.
+// is about to exit should do: every commit is durable already, and closing costs further syncs. No
+// call may be under way.
 func (k *Kernel) Shutdown() {
-	k.opening.Wait()
-	if r, err := k.rules(); err == nil {
-		r.pool.Close()
+	close(k.stop)
+	k.tasks.Wait()
+	if k.rules != nil && k.rules.pool != nil {
+		k.rules.pool.Close()
 	}
 	k.launcher.Close()
 }
 
-// Close is Shutdown, and closes the ledger. No call may be under way.
+// Close is Shutdown, and closes the ledger.
 func (k *Kernel) Close() error {
-	k.Shutdown()
-	if log, err := k.ledger(); err == nil {
-		return log.Close()
+	if k.Shutdown(); k.log != nil {
+		return k.log.Close()
 	}
 	return nil
 }

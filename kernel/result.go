@@ -74,12 +74,15 @@ func (r *Result) conclude(failure error, run *evidence.Run, dir state.Dir) {
 	}
 	if replay, ok := errors.AsType[*ledger.ReplayError](failure); ok {
 		if r.Consumed = true; replay.First != nil {
-			leaf := replay.First.Leaf
-			r.First = &First{leaf.Verdict, leaf.Reason, leaf.ExitCode, leaf.EndedBy, dir.Path(state.Evidence, evidence.FileName(replay.First.Index, leaf))}
-			if leaf.ExitCode != nil {
-				r.ExitCode, r.EndedBy = *leaf.ExitCode, leaf.EndedBy
+			if r.First = firstRun(dir, replay.First); r.First.ExitCode != nil {
+				r.ExitCode, r.EndedBy = *r.First.ExitCode, r.First.EndedBy
 			}
 		}
 	}
 	r.Fail(failure)
+}
+
+func firstRun(dir state.Dir, entry *ledger.Entry) *First {
+	leaf := entry.Leaf
+	return &First{leaf.Verdict, leaf.Reason, leaf.ExitCode, leaf.EndedBy, dir.Path(state.Evidence, evidence.FileName(entry.Index, leaf))}
 }

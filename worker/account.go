@@ -86,7 +86,7 @@ func (l *Launcher) idmap(owner, worker account) (int, error) {
 	if fd, ok := l.idmaps[key]; ok {
 		return fd, nil
 	}
-	holder, pid, err := l.fork(unix.CLONE_NEWUSER, swapped(owner.uid, worker.uid), swapped(owner.gid, worker.gid))
+	holder, pid, err := l.fork(unix.CLONE_NEWUSER).finish(swapped(owner.uid, worker.uid), swapped(owner.gid, worker.gid))
 	if err != nil {
 		return 0, diagnose(err)
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync"
 	"time"
 
 	"github.com/talos/talos/worker/filter"
@@ -38,21 +37,16 @@ func (w *Worker) build(as account, ioctls []filter.Ioctl) (err error) {
 	if as.uid == 0 {
 		return &Fault{HostUnsupported, "the workload would run as root", "set another worker uid in the policy"}
 	}
-	if w.group, err = w.pool.group(); err != nil {
-		return err
-	}
 	// New namespaces take the launcher a while. Meanwhile, make all that goes into them.
-	var forking sync.WaitGroup
-	var forkErr error
-	forking.Go(func() {
-		const namespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
-		w.init, _, forkErr = launcher.fork(namespaces, idRange(insideID, as.uid, 1), idRange(insideID, as.gid, 1))
-	})
+	forking := launcher.forkWorker()
 	var lent descriptors
 	defer lent.close()
 	var initProgram, mainProgram stub.Program
+	initProgram.Reserve(256, 8<<10)
+	mainProgram.Reserve(96, 16<<10)
 	readMain, err := w.prepare(as, ioctls, &initProgram, &mainProgram, &lent)
-	forking.Wait()
+	var forkErr error
+	w.init, _, forkErr = forking.finish(idRange(insideID, as.uid, 1), idRange(insideID, as.gid, 1))
 	if err = cmp.Or(forkErr, err); err != nil {
 		return err
 	}
@@ -77,6 +71,9 @@ func (w *Worker) build(as account, ioctls []filter.Ioctl) (err error) {
 
 // prepare writes the first program of init and of main.
 func (w *Worker) prepare(as account, ioctls []filter.Ioctl, init, main *stub.Program, lent *descriptors) (readMain func() observation, err error) {
+	if w.group, err = w.pool.group(); err != nil {
+		return nil, err
+	}
 	if w.landlock, err = newRuleset(w.pool.config.MinLandlockABI); err != nil {
 		return nil, err
 	}

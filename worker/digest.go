@@ -23,12 +23,12 @@ func digest(file *os.File, duplicate io.Writer) ([sha256.Size]byte, error) {
 // many times the whole worker. An entry is a link whose target is the file's state and digest, so it
 // is read in one call and never seen half written.
 func (c Config) cachedDigest(file *os.File) (sum [sha256.Size]byte, err error) {
-	const smallest, settled = 128 << 10, 2 * time.Second // a change in the same tick would keep the ctime
+	const settled = 2 * time.Second // a change in the same tick would keep the ctime
 	var stat unix.Stat_t
 	if err := unix.Fstat(int(file.Fd()), &stat); err != nil {
 		return sum, err
 	}
-	if c.DigestCache == "" || stat.Size < smallest || time.Since(time.Unix(stat.Ctim.Unix())) < settled {
+	if c.DigestCache == "" || time.Since(time.Unix(stat.Ctim.Unix())) < settled {
 		return digest(file, io.Discard)
 	}
 	entry := filepath.Join(c.DigestCache, fmt.Sprintf("%x-%x", stat.Dev, stat.Ino))

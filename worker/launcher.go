@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"strconv"
@@ -10,72 +11,127 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Launcher is the process that every worker is forked from. Start it before reading any key: it
-// begins as a copy of this process, and although it drops that memory before its first fork, a key
-// should never have been in it. It is also the janitor: when this process ends, however it ends, the
-// launcher waits for the workers to go and removes their cgroups.
+// A Launcher is the process that every worker is forked from. It has none of this process's memory,
+// and is best started before any key is read all the same. It is also the janitor: when this process
+// ends, however it ends, the launcher waits for the workers to go and removes their cgroups.
 type Launcher struct {
 	origin     *stub.Origin
 	privileged bool
+	host       func() (observation, error) // the launcher's own, for workers to differ from
 	busy       sync.WaitGroup              // blanks being built, and workers being removed
-	host       func() (observation, error) // sheds, then observes the launcher, for workers to differ from
 
-	mu      sync.Mutex // one program at a time
-	cgroups []string   // every folder that a worker may have used
+	mu      sync.Mutex
+	last    func() error // waits for the answer to the latest program
+	first   *forking     // the first worker's namespaces, until a pool takes them
+	cgroups []string     // every folder that a worker may have used
 
 	idmapsMu sync.Mutex
 	idmaps   map[[2]account]int
 }
 
-// NewLauncher starts a launcher.
+// workerNamespaces are created with init. Main adds the cgroup namespace once it is in its cgroup.
+const workerNamespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
+
+// NewLauncher starts a launcher, which sets about the first worker's namespaces at once.
 func NewLauncher() (*Launcher, error) {
 	origin, err := stub.Start()
 	if err != nil {
 		return nil, err
 	}
-	l := &Launcher{origin: origin, privileged: os.Geteuid() == 0, idmaps: map[[2]account]int{}}
+	l := &Launcher{origin: origin, privileged: os.Geteuid() == 0, last: func() error { return nil }, idmaps: map[[2]account]int{}}
+	var detach, look stub.Program
+	detach.Detach()
+	detached := l.send(&detach)
+	l.first = l.fork(workerNamespaces)
+	read := observe(&look)
+	observed, bequeathed := l.send(&look), l.bequeath(nil)
 	l.host = sync.OnceValues(func() (observation, error) {
-		var p stub.Program
-		p.Detach()
-		read := observe(&p)
-		if err := origin.Run(&p); err != nil {
+		if err := cmp.Or(detached(), observed(), bequeathed()); err != nil {
 			return observation{}, err
 		}
-		return read(), l.bequeath(nil)
+		return read(), nil
 	})
 	return l, nil
 }
 
-// fork starts a stub in new namespaces, with the given user and group maps.
-func (l *Launcher) fork(namespaces uint64, uids, gids string) (child *stub.Process, pid int, err error) {
-	if _, err := l.host(); err != nil {
-		return nil, 0, err
+// send starts a program in the launcher. The function waits for it, and so for all sent before it.
+func (l *Launcher) send(p *stub.Program) (wait func() error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.sendLocked(p)
+}
+
+func (l *Launcher) sendLocked(p *stub.Program) (wait func() error) {
+	before, err := l.last, l.origin.Send(p)
+	l.last = sync.OnceValue(func() error {
+		_, before = before(), nil // its sender gets its error
+		if err != nil {
+			return err
+		}
+		return l.origin.Receive(p)
+	})
+	return l.last
+}
+
+// Check reports whether the launcher still answers.
+func (l *Launcher) Check() error {
+	var p stub.Program
+	p.Call("reach the launcher", unix.SYS_GETPID)
+	return l.send(&p)()
+}
+
+// A forking is a stub that the launcher is starting in new namespaces.
+type forking struct {
+	child      *stub.Process
+	pid        func() (int, error)
+	privileged bool
+}
+
+func (l *Launcher) fork(namespaces uint64) *forking {
+	child, err := stub.NewProcess()
+	if err != nil {
+		return &forking{pid: func() (int, error) { return 0, err }}
 	}
-	if child, err = stub.NewProcess(); err != nil {
-		return nil, 0, err
-	}
+	defer child.Forked()
 	var p stub.Program
 	result := p.Fork("create namespaces", namespaces, -1, child)
+	wait := l.send(&p)
+	return &forking{child: child, privileged: l.privileged, pid: func() (int, error) {
+		err := wait()
+		return p.Result(result), err
+	}}
+}
+
+// forkWorker is fork for a worker's init.
+func (l *Launcher) forkWorker() *forking {
 	l.mu.Lock()
-	err = l.origin.Run(&p)
+	first := l.first
+	l.first = nil
 	l.mu.Unlock()
-	child.Forked()
-	pid = p.Result(result)
+	if first != nil {
+		return first
+	}
+	return l.fork(workerNamespaces)
+}
+
+// finish waits for the stub, and gives its user namespace these maps.
+func (f *forking) finish(uids, gids string) (child *stub.Process, pid int, err error) {
+	pid, err = f.pid()
 	write := func(file, content string) {
 		if err == nil {
 			err = writeProc("/proc/"+strconv.Itoa(pid)+file, content)
 		}
 	}
-	if !l.privileged {
+	if !f.privileged {
 		write("/setgroups", "deny")
 	}
 	write("/uid_map", uids)
 	write("/gid_map", gids)
 	if err != nil {
-		child.Close()
+		f.child.Close()
 		return nil, 0, err
 	}
-	return child, pid, nil
+	return f.child, pid, nil
 }
 
 func writeProc(file, content string) error {
@@ -91,7 +147,7 @@ func writeProc(file, content string) error {
 }
 
 // bequeath adds cgroups to those that the launcher removes at its end.
-func (l *Launcher) bequeath(cgroups []string) error {
+func (l *Launcher) bequeath(cgroups []string) (wait func() error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.cgroups = append(l.cgroups, cgroups...)
@@ -102,12 +158,16 @@ func (l *Launcher) bequeath(cgroups []string) error {
 	for _, folder := range l.cgroups {
 		will.Try(unix.SYS_UNLINKAT, unix.AT_FDCWD, will.Text(folder), unix.AT_REMOVEDIR)
 	}
-	return l.origin.Run(will)
+	return l.sendLocked(will)
 }
 
 // Close waits until nothing is left of the launcher and its workers. Close the pools and workers first.
 func (l *Launcher) Close() {
 	l.busy.Wait()
+	if l.first != nil {
+		l.first.child.Close()
+	}
+	_ = l.last() // the launcher must have its will before it finds the socket closed
 	for _, fd := range l.idmaps {
 		_ = unix.Close(fd)
 	}

@@ -45,7 +45,7 @@ func observe(p *stub.Program) func() observation {
 		p.Try(unix.SYS_CLOSE, fd)
 		return func() string { return string(p.Memory(buffer, p.Result(n))) }
 	}
-	status, uidMap := file("status", 16<<10), file("uid_map", 64)
+	status, uidMap := file("status", 8<<10), file("uid_map", 64)
 	p.Try(unix.SYS_CLOSE, self)
 	return func() observation {
 		seen := observation{status: status(), uidMap: uidMap()}

@@ -18,6 +18,8 @@ type Pool struct {
 	cgroups  func() (*cgroup.Parent, error)
 
 	mu     sync.Mutex
+	closed bool
+	base   []string                  // config.Base expanded, or nil
 	blanks []func() (*Worker, error) // oldest first; each waits for its worker
 	spare  []*cgroup.Group           // names that are free again
 }
@@ -41,13 +43,15 @@ func (l *Launcher) Pool(config Config) *Pool {
 	return pool
 }
 
-// Prepare starts to build one blank worker, for a later Start.
-func (pool *Pool) Prepare() {
-	blank := sync.OnceValues(func() (*Worker, error) { return pool.build(pool.account, nil) })
+// Fill starts to build blank workers for later calls of Start, until there are n.
+func (pool *Pool) Fill(n int) {
 	pool.mu.Lock()
 	defer pool.mu.Unlock()
-	pool.blanks = append(pool.blanks, blank)
-	pool.launcher.busy.Go(func() { _, _ = blank() })
+	for !pool.closed && len(pool.blanks) < n {
+		blank := sync.OnceValues(func() (*Worker, error) { return pool.build(pool.account, nil) })
+		pool.blanks = append(pool.blanks, blank)
+		pool.launcher.busy.Go(func() { _, _ = blank() })
+	}
 }
 
 // take returns a blank worker for the scope: a prepared one, unless the scope needs another account
@@ -62,6 +66,16 @@ func (pool *Pool) take(s *scope) (*Worker, error) {
 	pool.blanks = pool.blanks[1:]
 	pool.mu.Unlock()
 	return blank()
+}
+
+// basePaths returns the base paths that existed after the last Discard.
+func (pool *Pool) basePaths() []string {
+	pool.mu.Lock()
+	defer pool.mu.Unlock()
+	if pool.base == nil {
+		pool.base = expand(pool.config.Base)
+	}
+	return pool.base
 }
 
 // NoCgroup says why this pool's limits rest on rlimits and the watchdog, or returns nil.
@@ -79,6 +93,7 @@ func (pool *Pool) group() (*cgroup.Group, error) {
 		}
 		return nil, &Fault{HostUnsupported, fmt.Sprintf("the policy demands a cgroup, but %v", err), "run `talos doctor` to see how to delegate one"}
 	}
+	l := pool.launcher
 	pool.mu.Lock()
 	defer pool.mu.Unlock()
 	if last := len(pool.spare) - 1; last >= 0 {
@@ -87,10 +102,9 @@ func (pool *Pool) group() (*cgroup.Group, error) {
 		return group, nil
 	}
 	group := parent.Group(strconv.FormatInt(groupsNamed.Add(1), 10))
-	if _, err := pool.launcher.host(); err != nil {
-		return nil, err
-	}
-	return group, pool.launcher.bequeath(group.Folders)
+	bequeathed := l.bequeath(group.Folders)
+	l.busy.Go(func() { _ = bequeathed() }) // a dead launcher shows in the fork
+	return group, nil
 }
 
 func (pool *Pool) release(group *cgroup.Group) {
@@ -101,15 +115,24 @@ func (pool *Pool) release(group *cgroup.Group) {
 	}
 }
 
-// Close discards the blank workers.
+// Discard drops the blank workers. Each holds the base paths as they were when it was built.
+func (pool *Pool) Discard() {
+	pool.mu.Lock()
+	defer pool.mu.Unlock()
+	for _, blank := range pool.blanks {
+		pool.launcher.busy.Go(func() {
+			if w, err := blank(); err == nil {
+				w.Close()
+			}
+		})
+	}
+	pool.blanks, pool.base = nil, nil
+}
+
+// Close discards the blank workers for good.
 func (pool *Pool) Close() {
 	pool.mu.Lock()
-	blanks := pool.blanks
-	pool.blanks = nil
+	pool.closed = true
 	pool.mu.Unlock()
-	for _, blank := range blanks {
-		if w, err := blank(); err == nil {
-			w.Close()
-		}
-	}
+	pool.Discard()
 }

@@ -69,7 +69,7 @@ func (w *Worker) buildRoot(p *stub.Program, lent *descriptors) error {
 	p.Call("mount /dev/pts", unix.SYS_MOUNT, p.Text("devpts"), p.Text("dev/pts"), p.Text("devpts"), inert, p.Text("ptmxmode=600,mode=600,max=256"))
 	p.Call("mount /proc", unix.SYS_MOUNT, p.Text("proc"), p.Text("proc"), p.Text("proc"), inert|unix.MS_NODEV, 0)
 
-	base, err := openBase(w.pool.config.Base, lent)
+	base, err := openBase(w.pool.basePaths(), lent)
 	if err != nil {
 		return err
 	}
@@ -87,7 +87,7 @@ func (w *Worker) buildRoot(p *stub.Program, lent *descriptors) error {
 }
 
 // openBase opens the harmless devices and those base paths that exist. A link stays a link.
-func openBase(globs []string, lent *descriptors) ([]*mount, error) {
+func openBase(names []string, lent *descriptors) ([]*mount, error) {
 	var mounts []*mount
 	for _, name := range []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"} {
 		m, err := openMount(name, mayDrive, lent)
@@ -96,11 +96,14 @@ func openBase(globs []string, lent *descriptors) ([]*mount, error) {
 		}
 		mounts = append(mounts, m)
 	}
-	for _, name := range expand(globs) {
+	for _, name := range names {
 		if slices.ContainsFunc(mounts, func(m *mount) bool { return within(name, m.path) }) {
 			continue
 		}
 		m, err := openMount(name, mayRead, lent)
+		if errors.Is(err, unix.ENOENT) {
+			continue
+		}
 		if errors.Is(err, unix.ELOOP) {
 			m = &mount{path: name}
 			m.link, err = os.Readlink(name)

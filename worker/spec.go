@@ -4,7 +4,7 @@
 // A worker is two stubs (see package stub) in seven new namespaces. Init is PID 1: it builds the
 // root, and later reaps. Main is PID 2: it gives up every privilege, and becomes the workload.
 //
-//	Pool.Prepare  builds a blank worker, which has a root but no grant and no request
+//	Pool.Fill     builds blank workers, which have a root but no grant and no request
 //	Pool.Start    scopes one to a Spec, pins the executable and measures the controls
 //	Worker.Run    releases the request, once
 package worker

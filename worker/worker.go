@@ -172,11 +172,8 @@ func (w *Worker) setDeadline(deadline time.Time) {
 // Close ends the worker. What is left of it is removed in the background; Launcher.Close waits for that.
 func (w *Worker) Close() {
 	w.closing.Do(func() {
-		for _, process := range []*stub.Process{w.main, w.init} {
-			if process != nil {
-				process.Close()
-			}
-		}
+		w.main.Close()
+		w.init.Close()
 		w.locks.close()
 		w.pool.launcher.busy.Go(func() {
 			for _, pipe := range w.pipes {

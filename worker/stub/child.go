@@ -43,8 +43,9 @@ type call struct {
 	tolerate uintptr // the errno that does not stop the program
 }
 
-// header precedes a program on the socket. The stub answers with the program's memory.
-type header struct{ base, size, calls, count uintptr }
+// header precedes a program on the socket: size bytes of memory, then count calls. The stub loads
+// both at base, and answers with the memory.
+type header struct{ base, size, count uintptr }
 
 // memory is a stub's whole state. It lies at one address in the supervisor, which never touches it,
 // and in every stub, so that a program can hold pointers.
@@ -138,7 +139,8 @@ func (m *memory) receive() bool {
 	m.message.control, m.message.controlLen = uintptr(unsafe.Pointer(&m.rights)), unsafe.Sizeof(m.rights)
 	m.rights.size = 0
 	got := sys(unix.SYS_RECVMSG, Channel, uintptr(unsafe.Pointer(&m.message)), unix.MSG_WAITALL|unix.MSG_CMSG_CLOEXEC, 0)
-	return got == int(m.iov.size) && m.message.flags&unix.MSG_CTRUNC == 0 && transfer(unix.SYS_RECVFROM, m.head.base, m.head.size)
+	return got == int(m.iov.size) && m.message.flags&unix.MSG_CTRUNC == 0 &&
+		transfer(unix.SYS_RECVFROM, m.head.base, m.head.size+m.head.count*unsafe.Sizeof(call{}))
 }
 
 //go:nosplit
@@ -161,7 +163,7 @@ func transfer(trap, address, size uintptr) bool {
 //go:nocheckptr
 func (m *memory) run(program *header) bool {
 	for i := range program.count {
-		c := (*call)(m.at(program.calls + i*unsafe.Sizeof(call{})))
+		c := (*call)(m.at(program.base + program.size + i*unsafe.Sizeof(call{})))
 		for j := range len(c.args) {
 			if c.args[j]>>62 == 1 {
 				c.args[j] = uintptr(*(*int32)(m.at(c.args[j] &^ loadTag)))

@@ -3,9 +3,7 @@ package stub
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
-	"slices"
 	"syscall"
 	"time"
 	"unsafe"
@@ -59,22 +57,26 @@ func (s *Process) Run(p *Program) error {
 
 // Send starts p. Programs run, and are received, in the order sent.
 func (s *Process) Send(p *Program) error {
-	head := header{base: uintptr(p.base()), calls: uintptr(p.Bytes(bytesOf(p.calls))), count: uintptr(len(p.calls))}
-	head.size = uintptr(len(p.data))
-	if head.size > programSize || p.will && head.size > willSize || len(p.pass) > MaxPassed {
+	calls := bytesOf(p.calls)
+	head := header{base: uintptr(p.base()), size: uintptr(len(p.data)), count: uintptr(len(p.calls))}
+	if size := len(p.data) + len(calls); size > programSize || p.will && size > willSize || len(p.pass) > MaxPassed {
 		return errors.New("the worker's set-up is too large")
 	}
-	message := slices.Concat(unsafe.Slice((*byte)(unsafe.Pointer(&head)), unsafe.Sizeof(head)), p.data)
 	var rights []byte
 	if len(p.pass) > 0 {
 		rights = unix.UnixRights(p.pass...)
 	}
-	for len(message) > 0 {
-		n, err := await(s.conn.Write, func(fd int) (int, error) { return unix.SendmsgN(fd, message, rights, nil, unix.MSG_NOSIGNAL) })
+	for message := [][]byte{bytesOf([]header{head}), p.data, calls}; len(message) > 0; rights = nil {
+		n, err := await(s.conn.Write, func(fd int) (int, error) { return unix.SendmsgBuffers(fd, message, rights, nil, unix.MSG_NOSIGNAL) })
 		if err != nil {
 			return fmt.Errorf("cannot reach the worker's process: %w", err)
 		}
-		message, rights = message[n:], nil
+		for ; len(message) > 0 && n >= len(message[0]); message = message[1:] {
+			n -= len(message[0])
+		}
+		if n > 0 {
+			message[0] = message[0][n:]
+		}
 	}
 	return nil
 }
@@ -140,11 +142,10 @@ func (s *Process) HangUp() {
 	_ = s.conn.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
 }
 
-// Drain discards answers until the stub is gone.
-func (s *Process) Drain() { _, _ = io.Copy(io.Discard, s.file) }
-
-// Close ends the stub.
+// Close ends the stub, if there is one.
 func (s *Process) Close() {
-	s.Forked()
-	_ = s.file.Close()
+	if s != nil {
+		s.Forked()
+		_ = s.file.Close()
+	}
 }

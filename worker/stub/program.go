@@ -2,6 +2,7 @@ package stub
 
 import (
 	"fmt"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -29,6 +30,12 @@ type Error struct {
 
 func (e *Error) Error() string { return fmt.Sprintf("cannot %s: %v", e.Purpose, e.Errno) }
 func (e *Error) Unwrap() error { return e.Errno }
+
+// Reserve makes room for a long program in one go. In a process that runs once, each page that
+// growing by steps leaves behind costs a fault.
+func (p *Program) Reserve(calls, bytes int) {
+	p.calls, p.purposes, p.data = slices.Grow(p.calls, calls), slices.Grow(p.purposes, calls), slices.Grow(p.data, bytes)
+}
 
 // NewWill returns a program that a stub keeps, and runs when its socket closes.
 func NewWill() *Program { return &Program{will: true} }
@@ -58,7 +65,7 @@ func (p *Program) Bytes(data []byte) Arg {
 }
 
 // Text copies s into the program as a C string.
-func (p *Program) Text(s string) Arg { return p.Bytes([]byte(s)) }
+func (p *Program) Text(s string) Arg { return p.Bytes(unsafe.Slice(unsafe.StringData(s), len(s))) }
 
 // Texts copies an argument or environment vector into the program.
 func (p *Program) Texts(texts []string) Arg {

@@ -134,6 +134,7 @@ func zeroed(below func()) {
 // Detach adds the calls that part the origin from the supervisor's signal handlers, terminal and
 // folder.
 func (p *Program) Detach() {
+	p.Reserve(72, 1<<10)
 	for range Channel {
 		p.Call("fill the standard descriptors", unix.SYS_EVENTFD2, 0, unix.EFD_CLOEXEC)
 	}
