@@ -111,6 +111,9 @@ func (e *execution) verify(context.Context) (err error) {
 }
 
 func (e *execution) confine(context.Context) error {
+	if !e.finding.passed {
+		return errors.New("the envelope was not verified")
+	}
 	spec, err := specFor(e.dir, e.rules.host.Policy, e.finding.terms.Grant, e.call.Request, e.finding.payload.Limits)
 	if err != nil {
 		return err
@@ -135,8 +138,8 @@ func (e *execution) checkControls(context.Context) error {
 }
 
 func (e *execution) consume(ctx context.Context) error {
-	if !e.finding.passed {
-		return errors.New("the envelope was not verified")
+	if e.worker == nil {
+		return errors.New("there is no worker")
 	}
 	var err error
 	if e.log, err = e.ledger(); err != nil {
