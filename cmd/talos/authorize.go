@@ -5,6 +5,7 @@ package main
 import (
 	"cmp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/talos/talos/envelope"
@@ -44,7 +45,11 @@ func readGrant(c *cli.Context) (policy.Proposal, error) {
 	var failure error
 	capabilities := func(flag string, resolve func(string) (string, error)) (parsed policy.Capabilities) {
 		for _, typed := range c.StringSlice(flag) {
-			capability, err := policy.ParseTyped(typed, resolve)
+			capability, err := policy.ParseTyped(typed, func(name string) (string, error) {
+				name, err := resolve(name)
+				failure = cmp.Or(failure, err) // it has a next step of its own
+				return name, err
+			})
 			parsed, failure = append(parsed, capability), cmp.Or(failure, err)
 		}
 		return parsed
@@ -104,6 +109,9 @@ func authorize(c *cli.Context, dir state.Dir) error {
 	if err != nil {
 		return err
 	}
+	if host.Home != state.Home() && namesHome(c) {
+		return usage(c, "~ is not this user's home on the target, but %s: write the path out", envelope.Quote(host.Home))
+	}
 	if pin := c.String("pin"); pin != "none" {
 		proposal.Executable = envelope.Digest(pin)
 	}
@@ -123,11 +131,18 @@ func authorize(c *cli.Context, dir state.Dir) error {
 	return writeOutput(c.String("output"), file)
 }
 
+func namesHome(c *cli.Context) bool {
+	return inHome(c.String("cwd")) || slices.ContainsFunc(slices.Concat(c.StringSlice("allow"), c.StringSlice("deny")), func(capability string) bool {
+		_, target, _ := strings.Cut(capability, ":")
+		return inHome(strings.TrimSpace(target))
+	})
+}
+
 func readTarget(c *cli.Context, dir state.Dir) (policy.Export, error) {
 	if !c.IsSet("target") {
 		return dir.Export()
 	}
-	file, err := readInput("export", c.String("target"), policy.MaxPolicySize+policy.MaxTrustSize)
+	file, err := readInput("export", c.String("target"), 4*(policy.MaxPolicySize+policy.MaxTrustSize)) // it is indented
 	if err != nil {
 		return policy.Export{}, err
 	}

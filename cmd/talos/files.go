@@ -4,32 +4,76 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/policy"
 )
 
-// readInput reads a file that a flag names, up to one byte past its limit.
+// readInput reads a file that a flag names, up to one byte past its limit. "-" is standard input.
 func readInput(what, name string, limit int64) ([]byte, error) {
-	data, err := state.ReadFile(name, limit)
+	return readChecked(what, name, limit, func(*os.File) error { return nil })
+}
+
+// readChecked takes a pipe only as a descriptor that the caller opened. One that has a name may be a
+// workload's, and would never end.
+func readChecked(what, name string, limit int64, check func(*os.File) error) (data []byte, err error) {
+	if name, err = expandHome(name); err != nil {
+		return nil, err
+	}
+	switch {
+	case name == "-":
+		data, err = io.ReadAll(io.LimitReader(os.Stdin, limit+1))
+	case ownDescriptor(name):
+		data, err = state.ReadFile(name, limit)
+	default:
+		data, err = readRegular(name, limit, check)
+	}
 	if err != nil {
 		return nil, envelope.Refuse(envelope.BadInput, fmt.Sprintf("cannot read the %s: %v", what, err), "check the path")
 	}
 	return data, nil
 }
 
+func readRegular(name string, limit int64, check func(*os.File) error) ([]byte, error) {
+	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a regular file", name)
+	}
+	if err := check(file); err != nil {
+		return nil, err
+	}
+	return io.ReadAll(io.LimitReader(file, limit+1))
+}
+
+func inHome(name string) bool { return name == "~" || strings.HasPrefix(name, "~/") }
+
+// expandHome does what a shell leaves undone in --flag=~/file and fs.read:~/folder.
+func expandHome(name string) (string, error) {
+	if !inHome(name) {
+		return name, nil
+	}
+	if state.Home() == "" {
+		return "", envelope.Refuse(envelope.BadInput, "HOME is not set, so ~ means nothing", "write the path out")
+	}
+	return state.Home() + name[1:], nil
+}
+
 // absolute turns ".", "~" and relative paths into absolute ones, from the real current folder.
 func absolute(name string) (string, error) {
-	if name == "~" || strings.HasPrefix(name, "~/") {
-		if state.Home() == "" {
-			return "", envelope.Refuse(envelope.BadInput, "HOME is not set, so ~ means nothing", "write the path out")
-		}
-		name = state.Home() + name[1:]
+	name, err := expandHome(name)
+	if err != nil {
+		return "", err
 	}
 	if filepath.IsAbs(name) {
 		return filepath.Clean(name), nil
@@ -116,11 +160,19 @@ func openFolder(name string) (*os.Root, error) {
 	}
 	if self, err := folder.Open("."); err == nil {
 		defer self.Close()
-		if opened, err := os.Readlink(fmt.Sprintf("/proc/self/fd/%d", self.Fd())); err == nil && opened != name {
-			return nil, cmp.Or(folder.Close(), fmt.Errorf("%s was replaced by a link", name))
+		if err := checkOpened(self, name); err != nil {
+			return nil, cmp.Or(folder.Close(), err)
 		}
 	}
 	return folder, nil
+}
+
+// checkOpened refuses a file that was reached through a link, where Linux can tell.
+func checkOpened(file *os.File, canonicalName string) error {
+	if opened, err := os.Readlink(fmt.Sprintf("/proc/self/fd/%d", file.Fd())); err == nil && opened != canonicalName {
+		return fmt.Errorf("%s was replaced by a link", canonicalName)
+	}
+	return nil
 }
 
 // writeOutput writes a whole output file.

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -93,6 +94,14 @@ func complete(commands []*cli.Command) {
 
 // checkArguments refuses what the flag parser would pass over in silence.
 func checkArguments(c *cli.Context) error {
+	// An unset shell variable must not drop a pin or a result file, or pick another state folder.
+	for _, flag := range c.Command.Flags {
+		if text, ok := flag.(*cli.StringFlag); ok && !slices.Contains([]string{"tenant", "agent", "session"}, text.Name) {
+			if slices.ContainsFunc(c.Lineage(), func(level *cli.Context) bool { return level.IsSet(text.Name) && level.String(text.Name) == "" }) {
+				return fmt.Errorf("--%s is empty", text.Name)
+			}
+		}
+	}
 	arguments := c.Args().Slice()
 	if len(arguments) > 0 && c.Command.ArgsUsage == "" {
 		return fmt.Errorf("unexpected argument %s", envelope.Quote(arguments[0]))
@@ -146,12 +155,15 @@ func stateFlag() cli.Flag {
 
 // stateDir returns the state folder. The flag may stand before or after the command.
 func stateDir(c *cli.Context) (state.Dir, error) {
+	var named string
 	for _, level := range c.Lineage() {
-		if level.Command != nil && level.String("state") != "" {
-			return state.Locate(level.String("state"))
-		}
+		named = cmp.Or(named, level.String("state"))
 	}
-	return state.Locate(os.Getenv("TALOS_STATE"))
+	named, err := expandHome(cmp.Or(named, os.Getenv("TALOS_STATE")))
+	if err != nil {
+		return "", err
+	}
+	return state.Locate(named)
 }
 
 // inState makes an action of a function that needs the state folder.

@@ -89,11 +89,8 @@ func readPinnedInput(name string) (input []byte, err error) {
 		if name, err = canonical(name); err != nil {
 			return nil, err
 		}
-		if info, err := os.Lstat(name); err == nil && !info.Mode().IsRegular() {
-			return nil, envelope.Refuse(envelope.BadInput, envelope.Quote(name)+" is not a regular file", "pass --stdin - for a stream")
-		}
 	}
-	return readInput("input", name, envelope.MaxInputSize)
+	return readChecked("input", name, envelope.MaxInputSize, func(file *os.File) error { return checkOpened(file, name) })
 }
 
 // readDuration returns a flag's positive duration, or zero if it is not set.
