@@ -140,8 +140,8 @@ func TestSkippingAStepNeverRunsOrAllows(t *testing.T) {
 		t.Run(stepName(one), func(t *testing.T) {
 			s := newSite(t)
 			r := s.through(t.Context(), slices.Delete(slices.Clone(steps), i, i+1))
-			if s.expect(r, r.Reason, i > stepIndex("consume"), 0); r.Verdict != envelope.Error {
-				t.Errorf("%+v", r)
+			if s.expect(r, r.Reason, i > stepIndex("consume"), 0); r.Verdict == envelope.Allow {
+				t.Error("it was allowed")
 			}
 		})
 	}

@@ -23,7 +23,9 @@ var verifySource string
 func TestVerifyIsAPureFunction(t *testing.T) {
 	s := newScene(1)
 	s.approve("first")
-	snapshot := func() string { return fmt.Sprint(s.Envelope, s.Approvals, s.Request, must(s.Host.Marshal())) }
+	snapshot := func() string {
+		return fmt.Sprintf("%x %x %v %x", s.Envelope, s.Approvals, s.Request, must(s.Host.Marshal()))
+	}
 	before, first := snapshot(), must(Verify(s.Input))
 	var callers sync.WaitGroup
 	for range 8 {
