@@ -24,12 +24,12 @@ func auditCommand() *cli.Command {
 	return &cli.Command{
 		Name: "audit", Usage: "list what ran, what was refused and what was revoked",
 		Flags: []cli.Flag{
-			text("principal", "only an issuer's, agent's or approver's `NAME`, or a key's fingerprint"),
-			text("tenant", "only a tenant's `NAME`"),
+			list("principal", "only an issuer's, agent's or approver's `NAME`, or a key's fingerprint"),
+			list("tenant", "only a tenant's `NAME`"),
 			text("since", "only from "+timeUsage),
 			text("until", "only before a `TIME`"),
-			text("verdict", "only a `VERDICT`: ALLOW, DENY or ERROR"),
-			text("reason", "only a `REASON`, such as replayed"),
+			list("verdict", "only a `VERDICT`: ALLOW, DENY or ERROR"),
+			list("reason", "only a `REASON`, such as replayed"),
 			list("archive", "look in `DIR` for bundles that were archived"),
 			text("format", "print a `FORMAT`: table (the default), json (a line for each entry), csv or html"),
 			jsonFlag(),
@@ -39,22 +39,25 @@ func auditCommand() *cli.Command {
 }
 
 func runAudit(c *cli.Context, dir state.Dir, log *ledger.Ledger) error {
+	var filterErr error
+	filter := func(flag string) string {
+		// An empty or a second value would answer another question than the one that was asked.
+		values := c.StringSlice(flag)
+		if len(values) > 1 || c.IsSet(flag) && strings.Join(values, "") == "" {
+			filterErr = usage(c, "--%s takes one value", flag)
+		}
+		return strings.Join(values, "")
+	}
 	query := audit.Query{
-		Principal: c.String("principal"), Tenant: c.String("tenant"), Archives: c.StringSlice("archive"),
-		Verdict: envelope.Verdict(strings.ToUpper(c.String("verdict"))), Reason: envelope.Reason(strings.ToLower(c.String("reason"))),
+		Principal: filter("principal"), Tenant: filter("tenant"), Archives: c.StringSlice("archive"),
+		Verdict: envelope.Verdict(strings.ToUpper(filter("verdict"))), Reason: envelope.Reason(strings.ToLower(filter("reason"))),
 	}
 	var sinceErr, untilErr, trustErr error
 	query.Since, sinceErr = readTime(c, "since")
 	query.Until, untilErr = readTime(c, "until")
 	query.Trust, trustErr = dir.Trust()
-	if err := cmp.Or(sinceErr, untilErr, trustErr); err != nil {
+	if err := cmp.Or(filterErr, sinceErr, untilErr, trustErr); err != nil {
 		return err
-	}
-	// An empty or repeated filter would answer another question than the one that was asked.
-	for _, flag := range []string{"principal", "tenant", "since", "until", "verdict", "reason"} {
-		if c.IsSet(flag) && (c.String(flag) == "" || c.Count(flag) > 1) {
-			return usage(c, "--%s takes one value", flag)
-		}
 	}
 	for _, folder := range query.Archives {
 		if info, err := os.Stat(folder); err != nil || !info.IsDir() {
