@@ -185,14 +185,23 @@ func (e *Envelope) Key() PublicKey { return e.key }
 
 // Open checks an envelope file against the trusted issuers, and only then reads its payload.
 func Open(file []byte, issuers []Issuer) (*Envelope, error) {
+	dsse, err := ParseDSSE(file)
+	if err != nil {
+		return nil, err
+	}
+	return OpenDSSE(dsse, issuers)
+}
+
+// ParseDSSE reads an envelope file's wrapping, and checks no signature.
+func ParseDSSE(file []byte) (DSSE, error) {
 	if len(file) > MaxEnvelopeSize {
-		return nil, errTooLarge()
+		return DSSE{}, errTooLarge()
 	}
 	dsse, err := DecodeText[DSSE](file)
 	if err != nil {
-		return nil, errMalformed(err)
+		return DSSE{}, errMalformed(err)
 	}
-	return OpenDSSE(dsse, issuers)
+	return dsse, nil
 }
 
 // OpenDSSE is Open for an envelope that is embedded in other JSON.

@@ -31,6 +31,7 @@ const (
 	BadSignature        Reason = "bad_signature"
 	IssuerMismatch      Reason = "issuer_mismatch"
 	AudienceMismatch    Reason = "audience_mismatch"
+	CallerNotAllowed    Reason = "caller_not_allowed"
 	TenantMismatch      Reason = "tenant_mismatch"
 	AgentMismatch       Reason = "agent_mismatch"
 	SessionMismatch     Reason = "session_mismatch"
@@ -80,6 +81,8 @@ const (
 	CommandNotFound   Reason = "command_not_found"
 	NotExecutable     Reason = "not_executable"
 	Cancelled         Reason = "cancelled"
+	Busy              Reason = "busy"
+	ServerUnreachable Reason = "server_unreachable"
 	EvidenceFailed    Reason = "evidence_failed"
 	OutcomeUnknown    Reason = "outcome_unknown"
 	InternalError     Reason = "internal_error"
@@ -92,7 +95,7 @@ func (r Reason) Verdict() Verdict {
 		return Allow
 	case "", NoClock, BadState, BadPolicy, LedgerMissing, LedgerForeign, LedgerRolledBack, LedgerCorrupt,
 		LedgerUnavailable, HostUnsupported, WorkerFailed, ControlMissing, CommandNotFound, NotExecutable,
-		Cancelled, EvidenceFailed, OutcomeUnknown, InternalError:
+		Cancelled, Busy, ServerUnreachable, EvidenceFailed, OutcomeUnknown, InternalError:
 		return Error
 	default:
 		return Deny

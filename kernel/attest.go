@@ -46,14 +46,14 @@ func (e *execution) attest(failure error) Result {
 	if result.Consumed = e.consumption != nil; err != nil && result.Consumed {
 		failure = EvidenceFailure(err)
 	}
-	result.conclude(failure, e.outcome, e.dir)
+	conclude(&result, failure, e.outcome, e.dir)
 	return result
 }
 
 // orReplay answers a retry with the first run's outcome, also when something else would refuse it by
 // now: the envelope has expired, or the first run removed its own executable.
 func (e *execution) orReplay(failure error) error {
-	if !e.finding.bound || e.consumption != nil {
+	if !e.finding.bound || e.consumption != nil || envelope.ReasonOf(failure) == envelope.LedgerUnavailable {
 		return failure
 	}
 	log, err := e.ledger()

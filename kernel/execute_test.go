@@ -70,7 +70,7 @@ func (s *site) expectBundle(r Result, reason envelope.Reason, consumed bool, run
 	if r.Reason != reason || r.Verdict != reason.Verdict() || r.Consumed != consumed || len(lines) != runs {
 		s.Fatalf("got %s %s (%s), consumed %t, %d runs; want %s, %t, %d", r.Verdict, r.Reason, r.Message, r.Consumed, len(lines), reason, consumed, runs)
 	}
-	if !consumed && r.Status() != ExitRefused || consumed && r.Verdict == envelope.Error && r.Status() != ExitUnattested {
+	if !consumed && r.Status() != envelope.ExitRefused || consumed && r.Verdict == envelope.Error && r.Status() != envelope.ExitUnattested {
 		s.Errorf("%s exits %d", reason, r.Status())
 	}
 	if status == "" {
@@ -168,7 +168,7 @@ func TestWorkerThatDiesIsNotAllowed(t *testing.T) {
 }
 
 func TestZeroResultIsNotSuccess(t *testing.T) {
-	if r := new(Result); r.Status() != ExitRefused {
+	if r := new(Result); r.Status() != envelope.ExitRefused {
 		t.Errorf("it exits %d", r.Status())
 	}
 }

@@ -45,7 +45,7 @@ func (k *Kernel) Outcome(e *envelope.Envelope) (Progress, *Result, error) {
 		return Running, nil, nil
 	}
 	first := firstRun(k.dir, entry)
-	result := &Result{Verdict: first.Verdict, Reason: first.Reason, Consumed: true, ExitCode: ExitUnattested, EndedBy: first.EndedBy, Evidence: first.Evidence}
+	result := &Result{Verdict: first.Verdict, Reason: first.Reason, Consumed: true, ExitCode: envelope.ExitUnattested, EndedBy: first.EndedBy, Evidence: first.Evidence}
 	if first.ExitCode != nil {
 		result.ExitCode = *first.ExitCode
 	}

@@ -9,62 +9,10 @@ import (
 	"github.com/talos/talos/ledger"
 )
 
-// Exit codes of talos's own.
-const (
-	ExitUnattested    = 123 // the envelope is consumed, and the run failed or has no evidence
-	ExitRefused       = 125 // the workload never started
-	ExitNotExecutable = 126
-	ExitNotFound      = 127
-)
+// Result is what a call came to.
+type Result = envelope.Result
 
-// Result is what a gateway acts on. A workload can print or exit with anything, but cannot write this.
-type Result struct {
-	Verdict  envelope.Verdict `json:"verdict"`
-	Reason   envelope.Reason  `json:"reason"`
-	Message  string           `json:"message"`
-	Consumed bool             `json:"consumed"`  // the envelope is used up
-	ExitCode int              `json:"exit_code"` // for a replay, this and EndedBy are the first run's
-	EndedBy  string           `json:"ended_by"`
-	Evidence string           `json:"evidence"` // the bundle's path
-	Flags    []string         `json:"flags"`
-	First    *First           `json:"first,omitzero"` // for a replay; absent while the first run lasts
-	Bundle   []byte           `json:"-"`
-}
-
-// First is the verdict of the run that consumed a replayed envelope.
-type First struct {
-	Verdict  envelope.Verdict `json:"verdict"`
-	Reason   envelope.Reason  `json:"reason"`
-	ExitCode *int             `json:"exit_code"`
-	EndedBy  string           `json:"ended_by"`
-	Evidence string           `json:"evidence"`
-}
-
-// Status returns the exit status of `talos exec`.
-func (r *Result) Status() int {
-	switch {
-	case r.Verdict == envelope.Allow:
-		return r.ExitCode
-	case r.Reason == envelope.CommandNotFound:
-		return ExitNotFound
-	case r.Reason == envelope.NotExecutable:
-		return ExitNotExecutable
-	case r.Consumed && r.Reason != envelope.Replayed:
-		return ExitUnattested
-	}
-	return ExitRefused
-}
-
-// Fail makes r the result of a failure.
-func (r *Result) Fail(failure error) {
-	r.Reason = envelope.ReasonOf(failure)
-	r.Verdict, r.Message = r.Reason.Verdict(), envelope.Escape(failure.Error())
-	if r.EndedBy == "" {
-		r.ExitCode = r.Status()
-	}
-}
-
-func (r *Result) conclude(failure error, run *evidence.Run, dir state.Dir) {
+func conclude(r *Result, failure error, run *evidence.Run, dir state.Dir) {
 	if run != nil {
 		r.ExitCode, r.EndedBy, r.Flags = run.ExitCode, run.EndedBy, run.Flags
 	}
@@ -82,7 +30,10 @@ func (r *Result) conclude(failure error, run *evidence.Run, dir state.Dir) {
 	r.Fail(failure)
 }
 
-func firstRun(dir state.Dir, entry *ledger.Entry) *First {
+func firstRun(dir state.Dir, entry *ledger.Entry) *envelope.First {
 	leaf := entry.Leaf
-	return &First{leaf.Verdict, leaf.Reason, leaf.ExitCode, leaf.EndedBy, dir.Path(state.Evidence, evidence.FileName(entry.Index, leaf))}
+	return &envelope.First{
+		Verdict: leaf.Verdict, Reason: leaf.Reason, ExitCode: leaf.ExitCode, EndedBy: leaf.EndedBy,
+		Evidence: dir.Path(state.Evidence, evidence.FileName(entry.Index, leaf)),
+	}
 }

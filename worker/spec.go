@@ -86,6 +86,15 @@ type Streams struct {
 // Size is the size of a terminal.
 type Size struct{ Rows, Columns uint16 }
 
+// SendTo puts s in a channel of capacity one that has no other sender, in place of an outdated size.
+func (s Size) SendTo(sizes chan Size) {
+	select {
+	case <-sizes:
+	default:
+	}
+	sizes <- s
+}
+
 // An Ending says why a run ended. As the cause of a cancelled context, it ends a run that way.
 type Ending struct {
 	By       string

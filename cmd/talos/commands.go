@@ -10,6 +10,7 @@ func hostCommands() []*cli.Command {
 		runCommand(),
 		authorizeCommand(),
 		execCommand(),
+		serveCommand(),
 		initCommand(),
 		trustCommand(),
 		policyCommand(),

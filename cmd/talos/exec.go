@@ -24,10 +24,16 @@ func outFlags() []cli.Flag {
 func execCommand() *cli.Command {
 	return &cli.Command{
 		Name: "exec", Usage: "verify an envelope, consume it, and run its request", ArgsUsage: requestUsage,
-		Flags: slices.Concat([]cli.Flag{text("envelope", "the envelope `FILE`"), list("approval", "an approval `FILE`")},
+		Flags: slices.Concat([]cli.Flag{text("envelope", "the envelope `FILE`"), list("approval", "an approval `FILE`"),
+			text("socket", "have the server on `PATH` do it")},
 			whoFlags(), outFlags(), requestFlags()),
 		OnUsageError: refuseUsage,
-		Action:       func(c *cli.Context) error { return execute(c, false, readCall) },
+		Action: func(c *cli.Context) error {
+			if c.IsSet("socket") {
+				return executeRemotely(c)
+			}
+			return execute(c, false, readCall)
+		},
 	}
 }
 
@@ -43,13 +49,11 @@ func runCommand() *cli.Command {
 // refuseUsage reports a bad command line as any other refusal: status 125, and in the result file if
 // the flags were read that far.
 func refuseUsage(c *cli.Context, err error, _ bool) error {
-	var result kernel.Result
-	result.Fail(usageError(c, err, true))
 	var out outputs
 	if i := slices.Index(os.Args, "--result"); i >= 0 && i+1 < len(os.Args) && !slices.Contains(os.Args[:i], "--") {
 		out.result, _ = createOutput(os.Args[i+1])
 	}
-	return out.report(result)
+	return out.refuse(usageError(c, err, true))
 }
 
 // A callMaker completes a call from the command line.
@@ -63,18 +67,14 @@ func execute(c *cli.Context, initialise bool, complete callMaker) error {
 	}
 	var out outputs
 	if err != nil {
-		var result kernel.Result
-		result.Fail(err)
 		_ = out.create(c)
-		return out.report(result)
+		return out.refuse(err)
 	}
 	k := kernel.OpenWith(launcher, dir)
 	defer k.Shutdown()
 	_, _ = k.Export() // reading the policy starts the worker, which takes longest
 
-	call := kernel.Call{Identity: readIdentity(c), Streams: worker.Streams{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}}
-	var requestErr error
-	call.Request, requestErr = readRequest(c)
+	call, requestErr := newCall(c)
 	if err = cmp.Or(out.create(c), requestErr); err == nil {
 		err = complete(c, dir, k, &call)
 	}
@@ -86,6 +86,13 @@ func execute(c *cli.Context, initialise bool, complete callMaker) error {
 	result := k.Execute(ctx, call)
 	restore()
 	return out.report(result)
+}
+
+// newCall reads who asks for what.
+func newCall(c *cli.Context) (kernel.Call, error) {
+	request, err := readRequest(c)
+	streams := worker.Streams{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}
+	return kernel.Call{Identity: readIdentity(c), Request: request, Streams: streams}, err
 }
 
 // readCall reads the envelope and the approvals.
@@ -169,6 +176,13 @@ func (out *outputs) names() (names []string) {
 		}
 	}
 	return names
+}
+
+// refuse reports a refusal that no kernel saw.
+func (out *outputs) refuse(refusal error) error {
+	var result kernel.Result
+	result.Fail(refusal)
+	return out.report(result)
 }
 
 // report writes the outputs, says what there is to say, and returns the exit status.

@@ -26,7 +26,7 @@ type section struct {
 func main() {
 	flag.Parse()
 	log.SetFlags(0)
-	sections := []section{{"exec", oneShot}}
+	sections := []section{{"exec", oneShot}, {"latency", latency}, {"throughput", throughput}}
 	for _, s := range sections {
 		if flag.NArg() == 0 || slices.Contains(flag.Args(), s.name) {
 			h := newHost()

@@ -1,0 +1,51 @@
+//go:build linux && cgo
+
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"github.com/talos/talos/gateway/client"
+	"github.com/talos/talos/gateway/wire"
+	"github.com/talos/talos/kernel"
+	"github.com/talos/talos/worker"
+	"github.com/urfave/cli/v2"
+)
+
+// executeRemotely is `talos exec --socket`. It needs no state folder.
+func executeRemotely(c *cli.Context) error {
+	var out outputs
+	call, requestErr := newCall(c)
+	if err := cmp.Or(out.create(c), need(c, "socket"), requestErr, readCall(c, "", nil, &call)); err != nil {
+		return out.refuse(err)
+	}
+	attended, restore := attend(&call)
+	ctx, end := context.WithCancelCause(context.Background())
+	defer end(nil)
+	context.AfterFunc(attended, func() {
+		ending, _ := errors.AsType[worker.Ending](context.Cause(attended))
+		end(client.Signal(ending.ExitCode - 128))
+	})
+	cmd := client.New(c.String("socket")).Command(call.Envelope)
+	cmd.Request, cmd.Approvals, cmd.Identity, cmd.Protect = call.Request, call.Approvals, call.Identity, out.names()
+	cmd.Stream, cmd.Stdout, cmd.Stderr, cmd.Sizes = call.Streams.Stdin, call.Streams.Stdout, call.Streams.Stderr, wireSizes(call)
+	_ = cmd.Run(ctx) // the result says it all
+	restore()
+	return out.report(cmd.Result)
+}
+
+func wireSizes(call kernel.Call) <-chan wire.Size {
+	if !call.Request.TTY {
+		return nil
+	}
+	sizes := make(chan wire.Size, 1)
+	sizes <- wire.Size(<-call.Streams.Sizes)
+	go func() {
+		for size := range call.Streams.Sizes {
+			sizes <- wire.Size(size)
+		}
+	}()
+	return sizes
+}

@@ -1,0 +1,56 @@
+package envelope
+
+// Exit codes of talos's own.
+const (
+	ExitUnattested    = 123 // the envelope is consumed, and the run failed or has no evidence
+	ExitRefused       = 125 // the workload never started
+	ExitNotExecutable = 126
+	ExitNotFound      = 127
+)
+
+// Result is what a gateway acts on. A workload can print or exit with anything, but cannot write this.
+type Result struct {
+	Verdict  Verdict  `json:"verdict"`
+	Reason   Reason   `json:"reason"`
+	Message  string   `json:"message"`
+	Consumed bool     `json:"consumed"`  // the envelope is used up
+	ExitCode int      `json:"exit_code"` // for a replay, this and EndedBy are the first run's
+	EndedBy  string   `json:"ended_by"`
+	Evidence string   `json:"evidence"` // the bundle's path
+	Flags    []string `json:"flags"`
+	First    *First   `json:"first,omitzero"` // for a replay; absent while the first run lasts
+	Bundle   []byte   `json:"-"`
+}
+
+// First is the verdict of the run that consumed a replayed
+type First struct {
+	Verdict  Verdict `json:"verdict"`
+	Reason   Reason  `json:"reason"`
+	ExitCode *int    `json:"exit_code"`
+	EndedBy  string  `json:"ended_by"`
+	Evidence string  `json:"evidence"`
+}
+
+// Status returns the exit status of `talos exec`.
+func (r *Result) Status() int {
+	switch {
+	case r.Verdict == Allow:
+		return r.ExitCode
+	case r.Reason == CommandNotFound:
+		return ExitNotFound
+	case r.Reason == NotExecutable:
+		return ExitNotExecutable
+	case r.Consumed && r.Reason != Replayed:
+		return ExitUnattested
+	}
+	return ExitRefused
+}
+
+// Fail makes r the result of a failure.
+func (r *Result) Fail(failure error) {
+	r.Reason = ReasonOf(failure)
+	r.Verdict, r.Message = r.Reason.Verdict(), Escape(failure.Error())
+	if r.EndedBy == "" {
+		r.ExitCode = r.Status()
+	}
+}

@@ -1,0 +1,209 @@
+package client
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/gateway/wire"
+)
+
+const (
+	idleTimeout = time.Minute // less than the server's, so that it never closes a connection in use
+	cancelGrace = 10 * time.Second
+	inputChunk  = 64 << 10
+)
+
+// A Cmd is one authorised operation. Its request must be the one that the envelope was issued for.
+type Cmd struct {
+	envelope.Request
+	Envelope  []byte
+	Approvals [][]byte
+	Identity  envelope.Identity
+
+	Stream         io.Reader // the input, when Stdin is envelope.StdinStream; pinned input goes in Input
+	Stdout, Stderr io.Writer // written as the output comes; nil discards it
+	Sizes          <-chan wire.Size
+	Protect        []string // files in the grant that the workload must not change
+
+	// Result is set by Run, whatever Run returns.
+	Result envelope.Result
+
+	client *Client
+}
+
+// Command returns the Cmd that runs argv under an envelope. For a file action, give no argv and set
+// Request.
+func (c *Client) Command(envelopeFile []byte, argv ...string) *Cmd {
+	return &Cmd{Request: envelope.Request{Argv: argv}, Envelope: envelopeFile, client: c}
+}
+
+// A Signal, as the cause of a cancelled context, has the run recorded as ended by that signal.
+type Signal syscall.Signal
+
+func (s Signal) Error() string { return syscall.Signal(s).String() }
+
+// Run runs the operation and waits for it. It returns nil for ALLOW with exit code 0, and otherwise an
+// *Error. Cancelling ctx ends the run, which still has a result.
+func (cmd *Cmd) Run(ctx context.Context) error {
+	result, err := cmd.exchange(ctx)
+	if refused, ok := errors.AsType[*Error](err); ok {
+		result = refused.Result
+	} else if refusal, ok := errors.AsType[*envelope.Refusal](err); ok {
+		result.Fail(refusal)
+	} else if err != nil {
+		result.Consumed = true // for all that the caller can know
+		result.Fail(envelope.Refuse(envelope.OutcomeUnknown, "the connection to the server broke: "+err.Error(), "send the envelope again, or ask for its outcome: it never runs twice"))
+	}
+	if cmd.Result = result; result.Verdict == envelope.Allow && result.ExitCode == 0 {
+		return nil
+	}
+	return &Error{result}
+}
+
+// Output is Run, and returns the standard output.
+func (cmd *Cmd) Output(ctx context.Context) ([]byte, error) {
+	var out bytes.Buffer
+	cmd.Stdout = &out
+	err := cmd.Run(ctx)
+	return out.Bytes(), err
+}
+
+func (cmd *Cmd) exchange(ctx context.Context) (envelope.Result, error) {
+	if ctx.Err() != nil {
+		return envelope.Result{}, envelope.Refuse(envelope.Cancelled, "the call was cancelled before it started", "the envelope is unused; try again")
+	}
+	message, err := cmd.message()
+	if err != nil {
+		return envelope.Result{}, err
+	}
+	connected, disconnect := context.WithCancel(context.WithoutCancel(ctx))
+	defer disconnect()
+	broken := make(chan struct{}) // the caller takes no more output
+	cancel := sync.OnceFunc(func() {
+		signal, _ := errors.AsType[Signal](context.Cause(ctx))
+		select {
+		case <-broken:
+			signal = Signal(syscall.SIGPIPE)
+		default:
+		}
+		defer disconnect()
+		cmd.cancel(connected, signal)
+	})
+	defer context.AfterFunc(ctx, cancel)()
+
+	request, endInput := io.Reader(bytes.NewReader(message)), func() {}
+	if cmd.Filled().Stdin == envelope.StdinStream {
+		request, endInput = cmd.input(connected, message)
+		defer endInput()
+	}
+	body, err := cmd.client.post(connected, wire.ExecPath, request)
+	if err != nil {
+		return envelope.Result{}, err
+	}
+	defer body.Close()
+	stop := sync.OnceFunc(func() { close(broken); go cancel() })
+	for lines := jsontext.NewDecoder(body); ; {
+		var line wire.Line
+		if err := json.UnmarshalDecode(lines, &line); err != nil {
+			return envelope.Result{}, err
+		}
+		if line.Result != nil {
+			endInput()
+			_, _ = io.Copy(io.Discard, body) // so that the connection is kept
+			return resultOf(line.Result), nil
+		}
+		if cmp.Or(pass(cmd.Stdout, line.Stdout), pass(cmd.Stderr, line.Stderr)) != nil {
+			stop()
+		}
+	}
+}
+
+func pass(to io.Writer, chunk []byte) (err error) {
+	if to != nil && len(chunk) > 0 {
+		_, err = to.Write(chunk)
+	}
+	return err
+}
+
+func (cmd *Cmd) message() (line []byte, err error) {
+	if len(cmd.Input) > 0 {
+		cmd.Stdin = cmp.Or(cmd.Stdin, envelope.StdinPinned)
+	}
+	message := wire.Exec{Identity: cmd.Identity, Protect: cmd.Protect}
+	if message.Envelope, err = embed(cmd.Envelope); err != nil {
+		return nil, err
+	}
+	if cmd.Stdin == envelope.StdinPinned {
+		message.Stdin = new(envelope.Base64(cmd.Input))
+	}
+	select {
+	case size := <-cmd.Sizes:
+		message.Size = &size
+	default:
+	}
+	for _, file := range cmd.Approvals {
+		approval, _ := envelope.Text(file) // the server says what is wrong with it
+		message.Approvals = append(message.Approvals, string(approval))
+	}
+	if message.Request, err = json.Marshal(cmd.Request); err == nil {
+		line, err = json.Marshal(message)
+	}
+	if err != nil {
+		return nil, envelope.Refuse(envelope.MalformedRequest, "the call holds text that is not UTF-8, which JSON cannot carry", "pass such data as input or in a file")
+	}
+	return line, nil
+}
+
+// input returns a body that goes on with the stream and the terminal's sizes, until it is ended.
+func (cmd *Cmd) input(ctx context.Context, message []byte) (body io.Reader, end func()) {
+	rest, pipe := io.Pipe()
+	send := func(input wire.Input) error {
+		line, _ := json.Marshal(input) // bytes and numbers always encode
+		_, err := pipe.Write(line)
+		return err
+	}
+	go func() {
+		stream, buffer := cmp.Or(cmd.Stream, io.MultiReader()), make([]byte, inputChunk)
+		for {
+			n, err := stream.Read(buffer)
+			if send(wire.Input{Stdin: buffer[:n], EOF: err != nil}) != nil || err != nil {
+				return
+			}
+		}
+	}()
+	go func() {
+		for {
+			select {
+			case size := <-cmd.Sizes:
+				_ = send(wire.Input{Size: &size})
+			case <-ctx.Done():
+				_ = pipe.CloseWithError(ctx.Err())
+				return
+			}
+		}
+	}()
+	return io.MultiReader(bytes.NewReader(message), rest), func() { _ = pipe.Close() }
+}
+
+// cancel asks the server to end the call, which may not have arrived yet, and gives it time to answer.
+func (cmd *Cmd) cancel(connected context.Context, signal Signal) {
+	ctx, stop := context.WithTimeout(connected, cancelGrace)
+	defer stop()
+	for ctx.Err() == nil {
+		answer, err := ask[wire.Cancelled](ctx, cmd.client, wire.CancelPath, cmd.Envelope, int(signal))
+		if err != nil || answer.Cancelled {
+			break
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+	<-ctx.Done()
+}

@@ -1,0 +1,117 @@
+package server
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+	"github.com/talos/talos/envelope"
+)
+
+const (
+	bodyTimeout    = 10 * time.Second // for a body's first value
+	answerTimeout  = 10 * time.Second
+	largeBody      = 1 << 20
+	maxLargeBodies = 8
+	maxBodySize    = envelope.MaxRequestSize
+)
+
+var (
+	errTooLarge = envelope.Refuse(envelope.BadInput, "the body is too large", "keep it under 128 MiB, and each later value under 1 MiB")
+	errTooSlow  = envelope.Refuse(envelope.BadInput, "the body came too slowly", "send it within 10 seconds")
+)
+
+// A body yields a request's JSON values. It bounds their size, the time that the first may take, and
+// how many large ones the server holds at once.
+type body struct {
+	server  *server
+	from    io.Reader
+	control *http.ResponseController
+	decoder *jsontext.Decoder
+	limit   int64 // the offset that the next value may not pass
+	read    int64
+	first   bool
+	large   bool
+}
+
+func (s *server) newBody(w http.ResponseWriter, r *http.Request) *body {
+	b := &body{server: s, from: r.Body, control: http.NewResponseController(w), limit: maxBodySize, first: true}
+	if r.ContentLength > maxBodySize {
+		b.limit = 0
+	}
+	b.decoder = jsontext.NewDecoder(b)
+	_ = b.control.SetReadDeadline(time.Now().Add(bodyTimeout))
+	return b
+}
+
+func (b *body) Read(buffer []byte) (int, error) {
+	if b.read >= b.limit {
+		return 0, errTooLarge
+	}
+	if b.first && !b.large && b.read > largeBody {
+		select {
+		case b.server.large <- struct{}{}:
+			b.large = true
+		default:
+			return 0, errBusy("the server holds too many large requests")
+		}
+	}
+	n, err := b.from.Read(buffer[:min(len(buffer), largeBody/2)])
+	b.read += int64(n)
+	return n, err
+}
+
+func (b *body) release() {
+	if b.large {
+		<-b.server.large
+	}
+}
+
+// next reads one value. It returns io.EOF at the end of a body that had one.
+func next[T any](b *body) (value T, err error) {
+	raw, err := b.decoder.ReadValue()
+	if err == nil {
+		value, err = envelope.Decode[T](raw)
+	}
+	first := b.first
+	if b.first, b.limit = false, b.read+largeBody; first {
+		_ = b.control.SetReadDeadline(time.Time{})
+	}
+	switch refusal, explained := errors.AsType[*envelope.Refusal](err); {
+	case err == nil || err == io.EOF && !first:
+		return value, err
+	case explained:
+		return value, refusal
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return value, errTooSlow
+	}
+	return value, envelope.Refuse(envelope.BadInput, "the body is malformed: "+err.Error(), "send JSON as docs/server.md shows")
+}
+
+// end demands that nothing follows. Reaching the end also lets net/http notice a dropped connection.
+func (b *body) end() error {
+	_ = b.control.SetReadDeadline(time.Now().Add(bodyTimeout))
+	if _, err := b.decoder.ReadToken(); err != io.EOF {
+		return envelope.Refuse(envelope.BadInput, "the body goes on after its JSON value", "send one value, unless the request declares a stream")
+	}
+	return b.control.SetReadDeadline(time.Time{})
+}
+
+func writeJSON[T any](w http.ResponseWriter, status int, value T) {
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(answerTimeout))
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = writeLine(w, value) // the caller has gone, and can ask for the outcome
+}
+
+func writeLine[T any](w io.Writer, value T) error {
+	line, err := json.Marshal(value, jsontext.AllowInvalidUTF8(true))
+	if err == nil {
+		_, err = w.Write(append(line, '\n'))
+	}
+	return err
+}

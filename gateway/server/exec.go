@@ -1,0 +1,177 @@
+package server
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"io"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/gateway/wire"
+	"github.com/talos/talos/kernel"
+	"github.com/talos/talos/worker"
+)
+
+const maxProtected = 16
+
+// exec hands one call to the kernel. A caller that goes away ends its run.
+func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
+	body := s.newBody(w, r)
+	defer body.release()
+	message, err := next[wire.Exec](body)
+	if err != nil {
+		return err
+	}
+	started := time.Now()
+	ctx, end := context.WithCancelCause(r.Context())
+	defer end(nil)
+	call, refusal := s.newCall(message)
+	refusal = cmp.Or(s.Callers.check(peer(r), call.Identity.Tenant), refusal)
+	if call.Request.Filled().Stdin == envelope.StdinStream {
+		defer feed(body, message, &call, end)()
+	} else if err := body.end(); err != nil {
+		return err
+	}
+
+	dsse, _ := envelope.ParseDSSE(call.Envelope) // the kernel says what is wrong with it
+	defer s.calls.add(envelope.Sum(dsse.Payload), end)()
+	leave, err := s.queue.enter(ctx)
+	if err != nil {
+		return err
+	}
+	out := newOutput(w, strings.Contains(r.Header.Get("Accept"), wire.Lines))
+	call.Streams.Stdout, call.Streams.Stderr = out.writer(0), out.writer(1)
+	var result envelope.Result
+	if refusal != nil {
+		result = s.kernel.Refuse(ctx, call, refusal)
+	} else {
+		result = s.kernel.Execute(ctx, call)
+	}
+	leave()
+	took := time.Since(started)
+	out.finish(result)
+	s.note(r, call.Identity, &result, took)
+	return nil
+}
+
+func (s *server) newCall(message wire.Exec) (call kernel.Call, err error) {
+	call = kernel.Call{Envelope: message.Envelope, Identity: message.Identity, Protect: message.Protect, Hide: []string{s.Socket}}
+	for _, approval := range message.Approvals {
+		call.Approvals = append(call.Approvals, []byte(approval))
+	}
+	if call.Request, err = envelope.ParseRequest(message.Request); err != nil {
+		return call, err
+	}
+	if message.Stdin != nil && call.Request.Filled().Stdin != envelope.StdinStream {
+		call.Request.Stdin, call.Request.Input = cmp.Or(call.Request.Stdin, envelope.StdinPinned), *message.Stdin
+	}
+	for i, name := range message.Protect {
+		if envelope.CheckPath("", name) != nil || i >= maxProtected {
+			return call, envelope.Refuse(envelope.BadInput, `"protect" takes up to 16 canonical paths`, "correct it")
+		}
+	}
+	return call, nil
+}
+
+// feed makes the rest of the body the call's input. The function ends that, and must be called before
+// the handler returns.
+func feed(body *body, message wire.Exec, call *kernel.Call, end func(error)) (stop func()) {
+	_ = body.control.EnableFullDuplex()
+	stdin, pipe := io.Pipe()
+	sizes, done := make(chan worker.Size, 1), make(chan struct{})
+	resize := func(size *wire.Size) {
+		if size != nil {
+			worker.Size(*size).SendTo(sizes)
+		}
+	}
+	resize(message.Size)
+	call.Streams.Stdin, call.Streams.Sizes = stdin, sizes
+	if message.Stdin != nil {
+		call.Streams.Stdin = io.MultiReader(bytes.NewReader(*message.Stdin), stdin)
+	}
+	go func() {
+		defer close(done)
+		for {
+			input, err := next[wire.Input](body)
+			if err != nil {
+				if err != io.EOF {
+					end(nil) // input that was cut off must not pass for the whole
+				} else {
+					_ = pipe.Close()
+				}
+				return
+			}
+			if resize(input.Size); len(input.Stdin) > 0 {
+				_, _ = pipe.Write(input.Stdin)
+			}
+			if input.EOF {
+				_ = pipe.Close()
+			}
+		}
+	}()
+	return func() {
+		_ = stdin.Close()
+		select {
+		case <-done:
+		default:
+			// A caller ends its body when it has the result. One that does not loses the connection.
+			_ = body.control.SetReadDeadline(time.Now().Add(time.Second))
+			<-done
+		}
+	}
+}
+
+// about reads which envelope a request is about. Its caller must be one who could have executed it.
+func (s *server) about(w http.ResponseWriter, r *http.Request) (wire.About, *envelope.Envelope, error) {
+	body := s.newBody(w, r)
+	body.limit = min(body.limit, largeBody)
+	message, err := next[wire.About](body)
+	if err != nil {
+		return message, nil, err
+	}
+	opened, err := s.kernel.OpenEnvelope(message.Envelope)
+	if err != nil {
+		return message, nil, err
+	}
+	return message, opened, cmp.Or(s.Callers.check(peer(r), opened.Payload().Tenant), body.end())
+}
+
+func (s *server) cancel(w http.ResponseWriter, r *http.Request) error {
+	message, opened, err := s.about(w, r)
+	if err != nil {
+		return err
+	}
+	var cause error
+	if 0 < message.Signal && message.Signal <= 64 {
+		cause = worker.Ending{By: "signal", ExitCode: 128 + message.Signal}
+	}
+	ends := s.calls.of(opened.Digest())
+	for _, end := range ends {
+		end(cause)
+	}
+	writeJSON(w, http.StatusOK, wire.Cancelled{Cancelled: len(ends) > 0})
+	return nil
+}
+
+func (s *server) outcome(w http.ResponseWriter, r *http.Request) error {
+	_, opened, err := s.about(w, r)
+	if err != nil {
+		return err
+	}
+	waiting := len(s.calls.of(opened.Digest())) > 0
+	progress, result, err := s.kernel.Outcome(opened)
+	if err != nil {
+		return err
+	}
+	outcome := wire.Outcome{Progress: string(progress)}
+	if result != nil {
+		outcome.Result = &wire.Answer{Result: *result, Bundle: result.Bundle}
+	} else if progress == kernel.Unused && waiting {
+		outcome.Progress = "waiting"
+	}
+	writeJSON(w, http.StatusOK, outcome)
+	return nil
+}
