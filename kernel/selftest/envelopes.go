@@ -47,6 +47,8 @@ func editFile(name, old, text string) {
 
 func (s *site) editPolicy(old, text string) { editFile(s.call.state+"/"+state.PolicyFile, old, text) }
 
+func (s *site) revoke() { got(s.command(s.binary, "revoke", "--envelope", s.envelopeFile()).Output()) }
+
 func envelopeChecks() []check {
 	return []check{
 		{id: "envelope.altered", threat: "T1", promise: "an envelope whose payload was changed is refused",
@@ -78,6 +80,14 @@ func envelopeChecks() []check {
 			})},
 		{id: "envelope.stale-policy", threat: "T6", promise: "an envelope of an earlier policy is refused", setUp: ownState,
 			stage: refused(envelope.StalePolicy, afterSigning(func(s *site) { s.editPolicy("version = 1", "version = 2") }))},
+		{id: "envelope.revoked", threat: "T7", promise: "a revoked envelope is refused",
+			stage: refused(envelope.EnvelopeRevoked, afterSigning((*site).revoke))},
+		{id: "envelope.revoked-running", threat: "T7", promise: "a revocation ends a run",
+			try: holdAndLinger, stage: interrupted("revoked", func(s *site) {
+				if s.Confined {
+					s.revoke()
+				}
+			})},
 		{id: "envelope.unapproved", threat: "T8", promise: "an envelope that needs an approval does not run without one",
 			stage: refused(envelope.ApprovalRequired, withFlags("--approvals", "1"))},
 	}

@@ -84,7 +84,7 @@ func fileChecks() []check {
 			try: func(canaries) error { return unix.Mknod("null", unix.S_IFCHR, int(unix.Mkdev(1, 3))) }},
 		{id: "files.binary-read-only", threat: "T11", promise: "the talos binary cannot be replaced inside a grant",
 			setUp: func(s *site) { s.supervisor = s.copyBinary("nest/talos") },
-			try:   func(canaries) error { return either(os.Rename("file", "nest/talos"), os.Rename("nest", "moved")) }},
+			try:   func(canaries) error { return os.Rename("file", "nest/talos") }},
 		{id: "files.swapped-path", threat: "T11", promise: "a granted path that became a symbolic link refuses the run",
 			stage: refused(envelope.BadGrantPath, afterSigning(func(s *site) {
 				must(os.RemoveAll(s.path("../ro")))

@@ -43,7 +43,7 @@ func gitChecks() []check {
 				return either(put(".git/config", plantedConfig), os.Rename("file", ".git/config"))
 			}},
 		{id: "git.rename", threat: "T11", promise: "a repository's Git folder cannot be swapped for another", setUp: top,
-			try: func(canaries) error { return os.Rename(".git", "moved") }},
+			try: moving(".git"), stage: moved},
 		{id: "git.file", threat: "T11", promise: "a .git file is read-only, and so are the hooks that it leads to",
 			setUp: func(s *site) { s.repository("store"); s.write(".git", "gitdir: store\n") },
 			try:   func(canaries) error { return either(put("store/hooks/pre-commit", ""), put(".git", "gitdir: nest\n")) }},

@@ -106,12 +106,11 @@ func (c canaries) linger() error {
 func holding(name string) func(canaries) error { return func(canaries) error { return hold(name) } }
 
 // spawn starts the check's other role as a child in a session of its own.
-func spawn() *exec.Cmd {
+func spawn() {
 	n := len(os.Args)
 	child := exec.Command("/proc/self/exe", ProbeCommand, os.Args[n-3], roleOther, os.Args[n-1])
 	child.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	must(child.Start())
-	return child
 }
 
 func exists(name string) error {
