@@ -145,7 +145,7 @@ func (e *execution) consume(ctx context.Context) error {
 	if e.log, err = e.ledger(); err != nil {
 		return err
 	}
-	if _, err := e.signingKey(e.rules); err != nil {
+	if err := e.checkKey(e.rules); err != nil {
 		return err // a run that could not be attested does not start
 	}
 	if ctx.Err() != nil {

@@ -115,17 +115,17 @@ func (k *Kernel) Export() (policy.Export, error) {
 	return r.host, err
 }
 
-// signingKey returns the evidence key, if auditors would know it.
-func (k *Kernel) signingKey(r *rules) (*envelope.PrivateKey, error) {
+// checkKey refuses unless there is an evidence key that auditors would know.
+func (k *Kernel) checkKey(r *rules) error {
 	key, err := r.key()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if _, trusted := r.host.Trust.Find(policy.RoleEvidence, key.Public().ID()); !trusted {
-		return nil, envelope.Refuse(envelope.BadState, "the evidence key is not among the trust roots, so its bundles would not verify",
+		return envelope.Refuse(envelope.BadState, "the evidence key is not among the trust roots, so its bundles would not verify",
 			"add "+k.dir.Path(state.EvidenceKey)+".pub with `talos trust add --role evidence`")
 	}
-	return key, nil
+	return nil
 }
 
 // Check reports what would refuse every call right now.
@@ -135,9 +135,8 @@ func (k *Kernel) Check() error {
 		return err
 	}
 	k.dropFailedLedger()
-	_, keyErr := k.signingKey(r)
 	_, ledgerErr := k.ledger()
-	return cmp.Or(keyErr, ledgerErr, workerRefusal(k.launcher.Check()))
+	return cmp.Or(k.checkKey(r), ledgerErr, workerRefusal(k.launcher.Check()))
 }
 
 // upkeepInterval bounds how long a blank worker shows base paths that the host has since replaced.

@@ -46,7 +46,7 @@ func (c *Client) Command(envelopeFile []byte, argv ...string) *Cmd {
 	return &Cmd{Request: envelope.Request{Argv: argv}, Envelope: envelopeFile, client: c}
 }
 
-// A Signal, as the cause of a cancelled context, has the run recorded as ended by that signal.
+// A Signal is a cause for a cancelled context that has the run recorded as ended by that signal.
 type Signal syscall.Signal
 
 func (s Signal) Error() string { return syscall.Signal(s).String() }

@@ -82,7 +82,7 @@ func next[T any](b *body) (value T, err error) {
 		_ = b.control.SetReadDeadline(time.Time{})
 	}
 	switch refusal, explained := errors.AsType[*envelope.Refusal](err); {
-	case err == nil || err == io.EOF && !first:
+	case err == nil || errors.Is(err, io.EOF) && !first:
 		return value, err
 	case explained:
 		return value, refusal
@@ -95,7 +95,7 @@ func next[T any](b *body) (value T, err error) {
 // end demands that nothing follows. Reaching the end also lets net/http notice a dropped connection.
 func (b *body) end() error {
 	_ = b.control.SetReadDeadline(time.Now().Add(bodyTimeout))
-	if _, err := b.decoder.ReadToken(); err != io.EOF {
+	if _, err := b.decoder.ReadToken(); !errors.Is(err, io.EOF) {
 		return envelope.Refuse(envelope.BadInput, "the body goes on after its JSON value", "send one value, unless the request declares a stream")
 	}
 	return b.control.SetReadDeadline(time.Time{})

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"net/http"
 	"strings"
@@ -97,7 +98,7 @@ func feed(body *body, message wire.Exec, call *kernel.Call, end func(error)) (st
 		for {
 			input, err := next[wire.Input](body)
 			if err != nil {
-				if err != io.EOF {
+				if !errors.Is(err, io.EOF) {
 					end(nil) // input that was cut off must not pass for the whole
 				} else {
 					_ = pipe.Close()
