@@ -29,8 +29,8 @@ type Parent struct {
 	prefix  string // names this PID namespace, in which the pid that follows it can be looked up
 }
 
-// Find returns the place for this process's groups, or says why there is none. The helper is the
-// one other process that may have to move with this one.
+// Find returns the place for this process's groups, or says why there is none. The helper and its
+// children may have to move with this process.
 func Find(named string, helper int) (*Parent, error) {
 	var namespace unix.Stat_t
 	if err := unix.Stat("/proc/self/ns/pid", &namespace); err != nil {
@@ -79,19 +79,26 @@ func delegate(folder string) error {
 	return write(folder+"/cgroup.subtree_control", "+memory +pids")
 }
 
-func stepAside(folder string, ours ...string) error {
-	for _, pid := range strings.Fields(read(folder + "/cgroup.procs")) {
-		if !slices.Contains(ours, pid) {
-			return fmt.Errorf("the cgroup %q holds other processes", folder)
-		}
+// stepAside moves this process, the helper and the helper's children into a leaf, unless the group
+// holds any other.
+func stepAside(folder, self, helper string) error {
+	foreign := func(pid string) bool {
+		return pid != self && pid != helper && !strings.Contains(read("/proc/"+pid+"/status"), "\nPPid:\t"+helper+"\n")
 	}
 	leaf := filepath.Join(folder, supervisorLeaf)
-	if err := os.MkdirAll(leaf, 0o755); err != nil {
-		return err
-	}
-	for _, pid := range ours {
-		if err := write(leaf+"/cgroup.procs", pid); err != nil {
+	// The helper may fork until it has moved, so the list is read a second time.
+	for range 2 {
+		pids := strings.Fields(read(folder + "/cgroup.procs"))
+		if slices.ContainsFunc(pids, foreign) {
+			return fmt.Errorf("the cgroup %q holds other processes", folder)
+		}
+		if err := os.MkdirAll(leaf, 0o755); err != nil {
 			return err
+		}
+		for _, pid := range pids {
+			if err := write(leaf+"/cgroup.procs", pid); err != nil {
+				return err
+			}
 		}
 	}
 	return delegate(folder)
