@@ -11,6 +11,8 @@ as_root() {
 need_packages() {
 	missing=
 	for package; do
+		# A program from elsewhere will do, and Debian's could conflict with it, as npm does.
+		command -v "$package" >/dev/null && continue
 		dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
 	done
 	[ -n "$missing" ] || return 0
