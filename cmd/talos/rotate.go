@@ -35,7 +35,7 @@ func rotate(c *cli.Context, dir state.Dir) error {
 	}
 	sentence := "The " + string(role) + " key is now " + id + ". Auditors need a new `talos trust export`."
 	if role == policy.RoleIssuer && previous != "" && previous != id {
-		sentence += "\nThe old key stays good until: talos revoke --key " + previous
+		sentence += "\nThe old key stays good unless it is revoked: talos revoke --key " + previous
 	}
 	return tell(c, map[string]string{"role": string(role), "key": id, "previous": previous}, sentence)
 }
