@@ -31,14 +31,15 @@ type Call struct {
 // An execution is one call on its way through the steps.
 type execution struct {
 	*Kernel
-	call        Call
-	rules       *rules
-	now         time.Time
-	finding     Finding
-	worker      *worker.Worker
-	log         *ledger.Ledger
-	consumption *ledger.Consumption
-	outcome     *evidence.Run
+	call             Call
+	rules            *rules
+	now              time.Time
+	finding          Finding
+	worker           *worker.Worker
+	log              *ledger.Ledger
+	pinned, measured bool
+	consumption      *ledger.Consumption
+	outcome          *evidence.Run
 }
 
 type step func(*execution, context.Context) error
@@ -127,6 +128,7 @@ func (e *execution) checkPin(context.Context) error {
 	if pin, found := e.finding.payload.ExecutableDigest, e.worker.Executable; pin != "" && (found.Path == "" || pin != envelope.DigestOf(found.Sum)) {
 		return envelope.Refuse(envelope.ExecutableMismatch, "the executable "+envelope.Quote(found.Path)+" is not the one that the envelope pins", "authorize the operation again")
 	}
+	e.pinned = true
 	return nil
 }
 
@@ -134,12 +136,13 @@ func (e *execution) checkControls(context.Context) error {
 	if missing := evidence.Controls(e.worker.Controls).Missing(); len(missing) > 0 {
 		return envelope.Refuse(envelope.ControlMissing, "the worker lacks: "+strings.Join(missing, ", "), "run `talos doctor`")
 	}
+	e.measured = true
 	return nil
 }
 
 func (e *execution) consume(ctx context.Context) error {
-	if e.worker == nil {
-		return errors.New("there is no worker")
+	if !e.pinned || !e.measured {
+		return errors.New("the worker was not checked")
 	}
 	var err error
 	if e.log, err = e.ledger(); err != nil {

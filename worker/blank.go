@@ -103,7 +103,7 @@ func (w *Worker) prepare(as account, ioctls []filter.Ioctl, init, main *stub.Pro
 	w.leaveAccount(init)
 	init.Call("tie the worker to the launcher", unix.SYS_PRCTL, unix.PR_SET_PDEATHSIG, stub.Arg(unix.SIGKILL))
 	nameHost(init)
-	if err := w.buildRoot(init, lent); err != nil {
+	if err := w.buildRoot(init); err != nil {
 		return nil, err
 	}
 

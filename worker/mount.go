@@ -3,6 +3,7 @@ package worker
 import (
 	"fmt"
 	"path"
+	"strings"
 
 	"github.com/talos/talos/worker/stub"
 	"golang.org/x/sys/unix"
@@ -30,7 +31,7 @@ func openPath(folder int, name string) (int, error) { return unix.Openat2(folder
 
 // openPathIn is openPath in a stub.
 func openPathIn(p *stub.Program, name string) stub.Arg {
-	return p.Call(fmt.Sprintf("open %q", name), unix.SYS_OPENAT2, unix.AT_FDCWD, p.Text(name), stub.Put(p, noLinks), unix.SizeofOpenHow)
+	return p.Call(fmt.Sprintf("open %q", strings.TrimPrefix(name, hostTree)), unix.SYS_OPENAT2, unix.AT_FDCWD, p.Text(name), stub.Put(p, noLinks), unix.SizeofOpenHow)
 }
 
 // inside turns an absolute path into init's name for it in the new root.
@@ -39,7 +40,6 @@ func inside(name string) string { return name[1:] }
 // A mount is a host path that the worker sees under the same name.
 type mount struct {
 	path   string
-	link   string // set instead of all the rest for a base path that is a link
 	fd     int
 	stat   unix.Stat_t
 	rights uint64
@@ -94,7 +94,7 @@ func (m *mount) cloneOnHost(idmap int, lent *descriptors) error {
 
 // cloneIn adds the calls with which init copies the tree at name, for moveTo.
 func cloneIn(p *stub.Program, name string, rights uint64) stub.Arg {
-	purpose, source := fmt.Sprintf("bind %q", name), openPathIn(p, name)
+	purpose, source := fmt.Sprintf("bind %q", strings.TrimPrefix(name, hostTree)), openPathIn(p, name)
 	clone := p.Call(purpose, unix.SYS_OPEN_TREE, source, p.Text(""), cloneTree)
 	p.Call(purpose, unix.SYS_MOUNT_SETATTR, clone, p.Text(""), wholeTree, stub.Put(p, attributes(rights)), unix.MOUNT_ATTR_SIZE_VER0)
 	p.Try(unix.SYS_CLOSE, source)
@@ -121,7 +121,7 @@ func (w *Worker) attach(p *stub.Program, m *mount, lent *descriptors) error {
 	if m.clone != 0 {
 		moveTo(p, p.Call("take a mount", unix.SYS_DUP, p.Pass(m.clone)), inside(m.path))
 	} else {
-		moveTo(p, cloneIn(p, m.path, m.rights), inside(m.path))
+		moveTo(p, cloneIn(p, hostTree+m.path, m.rights), inside(m.path))
 	}
 	return w.landlock.allow(m.fd, isFolder(&m.stat), m.rights)
 }

@@ -205,7 +205,7 @@ func (w *Worker) copyExecutable(file *os.File, resolved string) (os.FileInfo, er
 	fd := create.Call("create "+name, unix.SYS_OPENAT, unix.AT_FDCWD, create.Text(name), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o755)
 	create.Return(fd)
 	create.Try(unix.SYS_CLOSE, fd)
-	if err := w.init.Run(&create); err != nil {
+	if err := cmp.Or(w.closed(), w.init.Run(&create)); err != nil {
 		return nil, err
 	}
 	target := os.NewFile(uintptr(create.Returned()[0]), name)

@@ -19,7 +19,7 @@ type Pool struct {
 
 	mu     sync.Mutex
 	closed bool
-	base   []string                  // config.Base expanded, or nil
+	base   []basePath                // nil until it is needed
 	blanks []func() (*Worker, error) // oldest first; each waits for its worker
 	spare  []*cgroup.Group           // names that are free again
 }
@@ -69,13 +69,13 @@ func (pool *Pool) take(s *scope) (*Worker, error) {
 }
 
 // basePaths returns the base paths that existed after the last Discard.
-func (pool *Pool) basePaths() []string {
+func (pool *Pool) basePaths() (base []basePath, err error) {
 	pool.mu.Lock()
 	defer pool.mu.Unlock()
 	if pool.base == nil {
-		pool.base = expand(pool.config.Base)
+		pool.base, err = findBase(pool.config.Base)
 	}
-	return pool.base
+	return pool.base, err
 }
 
 // NoCgroup says why this pool's limits rest on rlimits and the watchdog, or returns nil.

@@ -1,11 +1,7 @@
 package worker
 
 import (
-	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
-	"slices"
 
 	"github.com/talos/talos/worker/stub"
 	"golang.org/x/sys/unix"
@@ -18,12 +14,14 @@ const (
 	emptyFolder   = "talos/void" // covers hidden folders
 	emptyFile     = "talos/none" // covers hidden files
 	backstage     = "talos/back" // no workload can enter it
+	hostTree      = backstage + "/host"
 )
 
-// buildRoot adds the calls that make the fresh root. It is a tmpfs on top of the host's root, which
-// absolute paths still reach until enterRoot, since a rootless worker can bind only what its own
-// namespace holds. Init stands in the new root, and names its parts by relative paths.
-func (w *Worker) buildRoot(p *stub.Program, lent *descriptors) error {
+// buildRoot adds the calls that make the fresh root. It begins as a tmpfs on top of the host's root,
+// which absolute paths still reach; init stands in it, and names its parts by relative paths. The
+// host's tree then stays backstage until closeRoot, since a rootless worker can bind only what its
+// own namespace holds.
+func (w *Worker) buildRoot(p *stub.Program) error {
 	p.Call("stop mounts from reaching the host", unix.SYS_MOUNT, 0, p.Text("/"), 0, unix.MS_REC|unix.MS_SLAVE, 0)
 	context := p.Call("create the root", unix.SYS_FSOPEN, p.Text("tmpfs"), 0)
 	size := w.pool.config.ScratchBytes
@@ -61,6 +59,14 @@ func (w *Worker) buildRoot(p *stub.Program, lent *descriptors) error {
 	} {
 		w.tree.makeLink(p, link[0], link[1])
 	}
+	p.Call("close descriptors", unix.SYS_CLOSE_RANGE, stub.Channel+1, -1)
+	base, err := w.pool.basePaths()
+	if err != nil {
+		return err
+	}
+	if err := w.attachBase(p, base); err != nil {
+		return err
+	}
 	// These stay writable when the root turns read-only.
 	for _, folder := range []string{"tmp", "dev/shm", inside(Home)} {
 		p.Call("mount "+folder, unix.SYS_MOUNT, p.Text(folder), p.Text(folder), 0, unix.MS_BIND, 0)
@@ -68,68 +74,20 @@ func (w *Worker) buildRoot(p *stub.Program, lent *descriptors) error {
 	const inert = unix.MS_NOSUID | unix.MS_NOEXEC
 	p.Call("mount /dev/pts", unix.SYS_MOUNT, p.Text("devpts"), p.Text("dev/pts"), p.Text("devpts"), inert, p.Text("ptmxmode=600,mode=600,max=256"))
 	p.Call("mount /proc", unix.SYS_MOUNT, p.Text("proc"), p.Text("proc"), p.Text("proc"), inert|unix.MS_NODEV, 0)
-
-	base, err := openBase(w.pool.basePaths(), lent)
-	if err != nil {
-		return err
-	}
-	for _, m := range base {
-		if m.link != "" {
-			w.tree.makeLink(p, m.path, m.link)
-		} else if err := w.attach(p, m, lent); err != nil {
-			return err
-		}
-	}
 	// It lists the keys of the worker's host uid, which rootless is the user's own.
 	p.CallUnless(unix.ENOENT, "hide /proc/keys", unix.SYS_MOUNT, p.Text("dev/null"), p.Text("proc/keys"), 0, unix.MS_BIND, 0)
-	p.Call("close descriptors", unix.SYS_CLOSE_RANGE, stub.Channel+1, -1)
+	p.Call("create "+hostTree, unix.SYS_MKDIRAT, unix.AT_FDCWD, p.Text(hostTree), 0)
+	p.Call("change root", unix.SYS_PIVOT_ROOT, p.Text("."), p.Text(hostTree))
 	return nil
 }
 
-// openBase opens the harmless devices and those base paths that exist. A link stays a link.
-func openBase(names []string, lent *descriptors) ([]*mount, error) {
-	var mounts []*mount
-	for _, name := range []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"} {
-		m, err := openMount(name, mayDrive, lent)
-		if err != nil {
-			return nil, &Fault{HostUnsupported, fmt.Sprintf("cannot open %s: %v", name, err), "restore that device node"}
-		}
-		mounts = append(mounts, m)
-	}
-	for _, name := range names {
-		if slices.ContainsFunc(mounts, func(m *mount) bool { return within(name, m.path) }) {
-			continue
-		}
-		m, err := openMount(name, mayRead, lent)
-		if errors.Is(err, unix.ENOENT) {
-			continue
-		}
-		if errors.Is(err, unix.ELOOP) {
-			m = &mount{path: name}
-			m.link, err = os.Readlink(name)
-		}
-		if err != nil {
-			return nil, &Fault{HostUnsupported, fmt.Sprintf("cannot open the base path %q: %v", name, err), "list its real path in the policy"}
-		}
-		mounts = append(mounts, m)
-	}
-	return mounts, nil
+// setAttributes adds the call that changes the root's mount, and with AT_RECURSIVE all on it.
+func setAttributes(p *stub.Program, flags stub.Arg, attr unix.MountAttr) {
+	p.Call("restrict the root", unix.SYS_MOUNT_SETATTR, unix.AT_FDCWD, p.Text("."), flags, stub.Put(p, attr), unix.MOUNT_ATTR_SIZE_VER0)
 }
 
-// expand returns the paths that exist for the globs, each folder before what lies in it.
-func expand(globs []string) []string {
-	var names []string
-	for _, glob := range globs {
-		matches, _ := filepath.Glob(glob) // the policy has checked its syntax
-		names = append(names, matches...)
-	}
-	slices.Sort(names)
-	return slices.Compact(names)
-}
-
-// enterRoot adds the calls that make the new root the only one, and read-only.
-func enterRoot(p *stub.Program) {
-	p.Call("make the root read-only", unix.SYS_MOUNT_SETATTR, unix.AT_FDCWD, p.Text("."), 0, stub.Put(p, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}), unix.MOUNT_ATTR_SIZE_VER0)
-	p.Call("change root", unix.SYS_PIVOT_ROOT, p.Text("."), p.Text("."))
-	p.Call("drop the host's tree", unix.SYS_UMOUNT2, p.Text("."), unix.MNT_DETACH)
+// closeRoot adds the calls that make the root read-only, and drop the host's tree.
+func closeRoot(p *stub.Program) {
+	setAttributes(p, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+	p.Call("drop the host's tree", unix.SYS_UMOUNT2, p.Text(hostTree), unix.MNT_DETACH)
 }

@@ -87,7 +87,7 @@ func (s *scope) writable(name string) bool {
 	return m != nil && m.rights == mayWrite
 }
 
-// apply mounts the scope in the blank worker, and shuts it off from the host's tree.
+// apply mounts the scope in the blank worker.
 func (w *Worker) apply(s *scope, protected []string) error {
 	p := new(stub.Program)
 	for batch := range slices.Chunk(s.mounts, stub.MaxPassed/2) {
@@ -106,6 +106,5 @@ func (w *Worker) apply(s *scope, protected []string) error {
 	if err := cmp.Or(w.attachNodes(p, s), w.except(p, s, protected)); err != nil {
 		return err
 	}
-	enterRoot(p)
 	return w.init.Run(p)
 }

@@ -35,6 +35,7 @@ type Worker struct {
 	git     *gitguard.Guard
 	watched []entry
 	execute func(p *stub.Program, argv, env stub.Arg)
+	closed  func() error  // waits until the root is closed
 	sealed  *stub.Program // with which init gives up its privileges
 	ran     bool
 	closing sync.Once
@@ -76,7 +77,14 @@ func (w *Worker) start(s *scope) error {
 	if err := w.apply(s, protected); err != nil {
 		return err
 	}
-	if err := w.confine(s); err != nil {
+	// Unmounting waits for the kernel, and main cannot get backstage meanwhile.
+	var closing stub.Program
+	closeRoot(&closing)
+	if err := w.init.Send(&closing); err != nil {
+		return err
+	}
+	w.closed = sync.OnceValue(func() error { return w.init.Receive(&closing) })
+	if err := cmp.Or(w.confine(s), w.closed()); err != nil {
 		return err
 	}
 	// Init needs nothing more. It keeps one capability that is useless in a user namespace, because

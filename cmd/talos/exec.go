@@ -155,17 +155,24 @@ func currentFolder(grant policy.Grant, dir state.Dir) string {
 type outputs struct{ result, evidence *os.File }
 
 func (out *outputs) create(c *cli.Context) error {
+	taken := slices.Concat(c.StringSlice("approval"), c.StringSlice("approve-with"), []string{c.String("envelope"), c.String("request"), c.String("stdin")})
+	create := func(flag string) (*os.File, error) {
+		name := c.String(flag)
+		if name == "" {
+			return nil, nil
+		}
+		if info, err := os.Lstat(name); err == nil && info.Mode().IsRegular() && slices.ContainsFunc(taken, func(other string) bool {
+			otherInfo, err := os.Stat(other)
+			return err == nil && os.SameFile(info, otherInfo)
+		}) {
+			return nil, usage(c, "--%s would overwrite a file that another flag names", flag)
+		}
+		taken = append(taken, name)
+		return createOutput(name)
+	}
 	var resultErr, evidenceErr error
-	if name := c.String("result"); name != "" {
-		out.result, resultErr = createOutput(name)
-	}
-	if name := c.String("evidence"); name != "" {
-		out.evidence, evidenceErr = createOutput(name)
-	}
-	if names := out.names(); len(names) == 2 && names[0] == names[1] {
-		out.evidence = nil
-		return usage(c, "%s name the same file", "--result and --evidence")
-	}
+	out.result, resultErr = create("result")
+	out.evidence, evidenceErr = create("evidence")
 	return cmp.Or(resultErr, evidenceErr)
 }
 
