@@ -45,7 +45,7 @@ func swaps(folder, anchor, code string) patch { return patch{folder, anchor, cod
 
 var patches = []patch{
 	leaves("evidence", ") Missing(", `without("measurement")`, "nil"),
-	leaves("kernel", ") checkPin(", `without("pin")`, "nil"),
+	swaps("kernel", `pin != "" && (`, `pin != "" && !without("pin") && (`),
 	swaps("kernel", "[]string{string(dir)}", `map[bool][]string{false: {string(dir)}}[without("hidden-state")]`),
 
 	// Most controls are one system call of a stub's, which becomes a harmless one.
@@ -85,6 +85,7 @@ var patches = []patch{
 	adds("worker", ") Pool(", `if without("uid-mapping") { config.UID = 0 }`),
 	swaps("worker", "as.uid == 0", `as.uid == 0 && !without("uid-mapping")`),
 	adds("worker", "func attributes(", `if without("read-only-mounts") && rights == mayRead { rights = mayWrite }`),
+	adds("worker", "func cloneIn(", `if without("fresh-root") { name = strings.TrimPrefix(name, hostTree) }`),
 	leaves("worker", ") stable(", `without("fresh-root")`, "true"), // the pinned copy would lie in the root that is not entered
 	leaves("worker", ") except(", `without("deny-masks")`, "nil"),
 	leaves("worker", "func fix(", `without("unrenamable-parents")`, ""),

@@ -5,10 +5,13 @@
 package main
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"log"
+	"maps"
 	"os"
+	"slices"
 
 	seccomp "github.com/seccomp/libseccomp-golang"
 
@@ -17,38 +20,69 @@ import (
 )
 
 func main() {
-	for name, architecture := range map[string]seccomp.ScmpArch{"amd64": seccomp.ArchAMD64, "arm64": seccomp.ArchARM64} {
-		if err := generate(name, architecture); err != nil {
-			log.Fatal(err)
-		}
+	err := errors.Join(generate("amd64", seccomp.ArchAMD64, unix.AUDIT_ARCH_X86_64), generate("arm64", seccomp.ArchARM64, unix.AUDIT_ARCH_AARCH64))
+	if err != nil {
+		log.Fatal(err)
 	}
 }
 
-func generate(name string, architecture seccomp.ScmpArch) error {
+func generate(name string, architecture seccomp.ScmpArch, audit uint32) error {
 	compiler, err := seccomp.NewFilter(seccomp.ActErrno.SetReturnCode(int16(unix.ENOSYS)))
 	if err != nil {
 		return err
 	}
-	const binaryTree = 2
-	err = errors.Join(compiler.RemoveArch(seccomp.ArchNative), compiler.AddArch(architecture),
-		compiler.SetBadArchAction(seccomp.ActKillProcess), compiler.SetOptimize(binaryTree))
+	err = errors.Join(compiler.RemoveArch(seccomp.ArchNative), compiler.AddArch(architecture), compiler.SetBadArchAction(seccomp.ActKillProcess))
 	if err != nil {
 		return err
 	}
+	plain := map[uint32]string{}
 	for _, rule := range filter.Rules() {
 		for _, call := range rule.Calls {
-			if err := add(compiler, architecture, call, rule); err != nil {
+			number, err := seccomp.GetSyscallFromNameByArch(call, architecture)
+			switch {
+			case err != nil || number < 0: // unknown, or absent here
+			case len(rule.When) == 0 && rule.Errno == 0:
+				plain[uint32(number)] = call
+			default:
+				err = add(compiler, call, rule)
+			}
+			if err != nil {
 				return fmt.Errorf("%s: %w", call, err)
 			}
 		}
 	}
-	return errors.Join(write(name+".bpf", compiler.ExportBPF), write(name+".txt", compiler.ExportPFC))
+	code, listing := ranges(plain, audit)
+	program, err := binary.Append(nil, binary.LittleEndian, code)
+	return errors.Join(err, write(name+".bpf", program, compiler.ExportBPF), write(name+".txt", listing, compiler.ExportPFC))
 }
 
-func add(compiler *seccomp.ScmpFilter, architecture seccomp.ScmpArch, name string, rule filter.Rule) error {
-	if number, err := seccomp.GetSyscallFromNameByArch(name, architecture); err != nil || number < 0 {
-		return err
+// ranges allows the plain calls by runs of numbers, and leaves the rest to what follows. libseccomp
+// would test them one by one, and the kernel compiles the program again for every worker.
+func ranges(calls map[uint32]string, audit uint32) (code []unix.SockFilter, listing []byte) {
+	const load, test = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_K
+	var runs [][2]uint32
+	listing = []byte("# Always allowed:\n")
+	for _, number := range slices.Sorted(maps.Keys(calls)) {
+		if len(runs) == 0 || runs[len(runs)-1][1] != number-1 {
+			runs = append(runs, [2]uint32{number})
+		}
+		runs[len(runs)-1][1] = number
+		listing = fmt.Appendf(listing, "%d %s\n", number, calls[number])
 	}
+	left := uint8(2 * len(runs)) // instructions before the one that allows
+	code = []unix.SockFilter{{Code: load, K: 4}, {Code: test | unix.BPF_JEQ, K: audit, Jf: left + 2}, {Code: load, K: 0}}
+	for _, run := range runs {
+		left -= 2
+		above := unix.SockFilter{Code: test | unix.BPF_JGT, K: run[1], Jf: left}
+		if left == 0 {
+			above.Jt = 1
+		}
+		code = append(code, unix.SockFilter{Code: test | unix.BPF_JGE, K: run[0], Jf: left + 2}, above)
+	}
+	return append(code, unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW}), listing
+}
+
+func add(compiler *seccomp.ScmpFilter, name string, rule filter.Rule) error {
 	call, err := seccomp.GetSyscallFromName(name)
 	if err != nil {
 		return err
@@ -64,10 +98,11 @@ func add(compiler *seccomp.ScmpFilter, architecture seccomp.ScmpArch, name strin
 	return compiler.AddRuleConditional(call, action, conditions)
 }
 
-func write(name string, export func(*os.File) error) error {
+func write(name string, first []byte, export func(*os.File) error) error {
 	file, err := os.Create(name)
 	if err != nil {
 		return err
 	}
-	return errors.Join(export(file), file.Close())
+	_, err = file.Write(first)
+	return errors.Join(err, export(file), file.Close())
 }
