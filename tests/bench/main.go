@@ -26,7 +26,7 @@ type section struct {
 func main() {
 	flag.Parse()
 	log.SetFlags(0)
-	sections := []section{{"exec", oneShot}, {"latency", latency}, {"throughput", throughput}}
+	sections := []section{{"exec", oneShot}, {"latency", latency}, {"throughput", throughput}, {"mcp", mcpLatency}}
 	for _, s := range sections {
 		if flag.NArg() == 0 || slices.Contains(flag.Args(), s.name) {
 			h := newHost()

@@ -1,0 +1,46 @@
+//go:build linux && cgo
+
+package main
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/talos/talos/gateway/mcp"
+	"github.com/talos/talos/kernel"
+	"github.com/talos/talos/kernel/state"
+	"github.com/talos/talos/worker"
+	"github.com/urfave/cli/v2"
+)
+
+func mcpCommand() *cli.Command {
+	return &cli.Command{
+		Name: "mcp", Usage: "offer confined tools to an MCP client, on standard input and output",
+		Flags: slices.Concat(grantFlags(), whoFlags()), Action: inState(serveMCP),
+	}
+}
+
+func serveMCP(c *cli.Context, dir state.Dir) error {
+	proposal, err := readGrant(c)
+	if err != nil {
+		return err
+	}
+	launcher, err := worker.NewLauncher() // before anything reads a key
+	if err != nil {
+		return err
+	}
+	if _, err := dir.Init(); err != nil {
+		launcher.Close()
+		return err
+	}
+	k := kernel.OpenWith(launcher, dir)
+	defer k.Close()
+	ctx, attested := attend(&kernel.Call{}) // for the signals alone
+	defer attested()
+	err = mcp.Serve(ctx, k, mcp.Config{State: dir, Proposal: proposal, Cwd: currentFolder(proposal.Grant, dir), Notices: notices, Version: version()})
+	if signalled, ok := errors.AsType[worker.Ending](context.Cause(ctx)); ok {
+		return exitWith(signalled.ExitCode)
+	}
+	return err
+}

@@ -1,0 +1,157 @@
+// Package mcp offers a kernel to a model as four tools of the Model Context Protocol. It issues one
+// envelope for each call, under a grant that is fixed at the start. It trusts its Config, and nothing
+// that the client sends: a call supplies the request, and no other part of the envelope.
+package mcp
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/kernel"
+	"github.com/talos/talos/kernel/state"
+	"github.com/talos/talos/policy"
+	"github.com/talos/talos/worker"
+)
+
+const (
+	blankWorkers = 4
+	maxRunning   = 8
+	maxWaiting   = 64
+	answerGrace  = time.Second // for the last answers, which nobody may be reading
+)
+
+// Config is what the user fixed at the start.
+type Config struct {
+	State    state.Dir
+	Proposal policy.Proposal   // without a request
+	Cwd      string            // the default cwd and the base of relative paths; may be empty
+	Notices  map[string]string // what to say for a result's flags and ending
+	Version  string
+}
+
+type server struct {
+	Config
+	kernel   *kernel.Kernel
+	running  chan struct{}
+	admitted atomic.Int64
+	open     sync.RWMutex // calls share it, and the end takes it for good
+}
+
+// Serve answers on standard input and output until the input closes or ctx ends. Either ends the
+// runs that are under way, and Serve returns when they are attested.
+func Serve(ctx context.Context, k *kernel.Kernel, config Config) error {
+	s := &server{Config: config, kernel: k, running: make(chan struct{}, maxRunning)}
+	limits, err := s.checkGrant()
+	if err != nil {
+		return err
+	}
+	k.Reside(blankWorkers)
+	protocol := sdk.NewServer(&sdk.Implementation{Name: "talos", Version: s.Version},
+		&sdk.ServerOptions{Capabilities: &sdk.ServerCapabilities{Tools: &sdk.ToolCapabilities{}}})
+	for _, t := range tools() {
+		protocol.AddTool(t.describe(config, limits), func(call context.Context, request *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
+			call, end := context.WithCancelCause(call)
+			defer end(nil)
+			defer context.AfterFunc(ctx, func() { end(context.Cause(ctx)) })()
+			return s.call(call, t, request.Params.Arguments)
+		})
+	}
+	ended := make(chan error, 1)
+	go func() { ended <- protocol.Run(ctx, &sdk.StdioTransport{}) }()
+	select {
+	case err = <-ended:
+		s.open.Lock()
+	case <-ctx.Done():
+		s.open.Lock()
+		select {
+		case <-ended:
+		case <-time.After(answerGrace):
+		}
+	}
+	if err != nil && ctx.Err() == nil {
+		return envelope.Refuse(envelope.BadInput, "the MCP stream broke: "+err.Error(), "send one JSON-RPC message a line, of at most 16 MiB")
+	}
+	return nil
+}
+
+// checkGrant refuses a grant under which every call would be refused, and returns its limits. It asks
+// the policy by issuing an envelope that it throws away.
+func (s *server) checkGrant() (limits envelope.Limits, err error) {
+	host, err := s.kernel.Export()
+	if err = cmp.Or(err, s.kernel.Check()); err != nil {
+		return limits, err
+	}
+	trial := s.Proposal
+	trial.Request, trial.Executable = envelope.Request{Argv: []string{"true"}}, envelope.Sum(nil)
+	file, err := kernel.Issue(s.State, host, trial, false)
+	if err != nil {
+		return limits, err
+	}
+	issued, err := s.kernel.OpenEnvelope(file)
+	if err != nil {
+		return limits, err
+	}
+	if n := issued.Payload().Approvals; n > 0 {
+		return limits, envelope.Refuse(envelope.ApprovalRequired, fmt.Sprintf("each call under this grant needs %d approval(s), and MCP cannot carry one", n),
+			"grant less, or use `talos run --approve-with` for that operation")
+	}
+	for _, c := range trial.Grant.Allow {
+		if _, err := os.Lstat(c.Target); err != nil && (c.Name == policy.FSRead || c.Name == policy.FSWrite) {
+			return limits, envelope.Refuse(envelope.BadGrantPath, "the grant cannot be used: "+err.Error(), "create the path, or leave it out")
+		}
+	}
+	return issued.Payload().Limits, nil
+}
+
+// call takes one tool call to its evidence and its answer.
+func (s *server) call(ctx context.Context, t tool, arguments []byte) (*sdk.CallToolResult, error) {
+	s.open.RLock()
+	defer s.open.RUnlock()
+	var stdout, stderr excerpt
+	call := kernel.Call{Identity: s.Proposal.Identity, Streams: worker.Streams{Stdout: &stdout, Stderr: &stderr}}
+	leave, busy := s.enter(ctx)
+	defer leave()
+	var err error
+	call.Request, err = t.request(arguments, s.Cwd)
+	if err = cmp.Or(err, busy); err == nil {
+		call.Envelope, err = s.issue(call.Request)
+	}
+	var result kernel.Result
+	if err != nil {
+		result = s.kernel.Refuse(ctx, call, err)
+	} else {
+		result = s.kernel.Execute(ctx, call)
+	}
+	return s.answer(t, call.Request, result, &stdout, &stderr)
+}
+
+// enter waits for the call's turn. Call leave even after an error.
+func (s *server) enter(ctx context.Context) (leave func(), err error) {
+	leave = func() { s.admitted.Add(-1) }
+	if s.admitted.Add(1) > maxRunning+maxWaiting {
+		return leave, envelope.Refuse(envelope.Busy, fmt.Sprintf("%d calls run and %d wait", maxRunning, maxWaiting), "try again when one has ended")
+	}
+	select {
+	case s.running <- struct{}{}:
+		return func() { <-s.running; s.admitted.Add(-1) }, nil
+	case <-ctx.Done():
+		return leave, envelope.Refuse(envelope.Cancelled, "the call was cancelled while it waited", "try again")
+	}
+}
+
+func (s *server) issue(request envelope.Request) ([]byte, error) {
+	host, err := s.kernel.Export()
+	if err != nil {
+		return nil, err
+	}
+	proposal := s.Proposal
+	proposal.Request = request
+	return kernel.Issue(s.State, host, proposal, true)
+}

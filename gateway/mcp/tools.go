@@ -1,0 +1,141 @@
+package mcp
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"strings"
+	"time"
+
+	"github.com/go-json-experiment/json/jsontext"
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/policy"
+)
+
+// A tool turns the arguments of a call into a request.
+type tool struct {
+	name, purpose        string
+	properties, required string      // of its JSON schema
+	needs                policy.Name // for its path or cwd
+	readOnly             bool
+	rest                 string // how to get what was cut from its output
+	parse                func(arguments []byte) (envelope.Request, error)
+}
+
+func tools() []tool {
+	const pathProperty = `"path": {"type": "string", "description": "Absolute, or relative to the default folder. Symbolic links are not followed."}`
+	return []tool{{
+		name: "run", needs: policy.FSRead, parse: parseRun,
+		purpose: "Run a program in a fresh sandbox, with no network and empty input. It sees the system's programs and the granted paths; " +
+			"other paths do not exist for it. Only what it writes to granted paths outlasts the call, and no process does.",
+		properties: `"argv": {"type": "array", "items": {"type": "string"}, "minItems": 1, "description": "The program and its arguments. For a shell, pass sh, -c and the script."},
+			"cwd": {"type": "string", "description": "The folder to start in, instead of the default folder."},
+			"env": {"type": "object", "additionalProperties": {"type": "string"}, "description": "Variables to set. None is inherited."}`,
+		required: `"argv"`,
+		rest:     "send the output to a file in a writable folder, or filter it with grep, sed or od",
+	}, {
+		name: "read_file", needs: policy.FSRead, readOnly: true, parse: parsePath(envelope.KindReadFile, ""),
+		purpose: "Read a text file.", properties: pathProperty, required: `"path"`,
+		rest: "use the run tool on the file: sed -n FIRST,LASTp for lines, or od -j OFFSET -N COUNT for bytes",
+	}, {
+		name: "write_file", needs: policy.FSWrite, parse: parseWrite,
+		purpose:    "Create or replace a file in one step, with any folders that it lacks.",
+		properties: pathProperty + `, "content": {"type": "string", "description": "The whole new content."}`, required: `"path", "content"`,
+	}, {
+		name: "list_dir", needs: policy.FSRead, readOnly: true, parse: parsePath(envelope.KindListDir, "."),
+		purpose: "List a folder, or the default folder: one JSON object a line, with name and type.", properties: pathProperty,
+		rest: "use the run tool with find and a -name pattern",
+	}}
+}
+
+// Each tool has a type of its own for its arguments, so that no other member of a request is in reach.
+
+func parseRun(arguments []byte) (envelope.Request, error) {
+	given, err := envelope.Decode[struct {
+		Argv []string          `json:"argv"`
+		Cwd  string            `json:"cwd"`
+		Env  map[string]string `json:"env"`
+	}](arguments)
+	return envelope.Request{Kind: envelope.KindArgv, Argv: given.Argv, Cwd: given.Cwd, Env: given.Env}, err
+}
+
+func parsePath(kind envelope.Kind, usual string) func([]byte) (envelope.Request, error) {
+	return func(arguments []byte) (envelope.Request, error) {
+		given, err := envelope.Decode[struct {
+			Path string `json:"path"`
+		}](arguments)
+		return envelope.Request{Kind: kind, Path: cmp.Or(given.Path, usual)}, err
+	}
+}
+
+func parseWrite(arguments []byte) (envelope.Request, error) {
+	given, err := envelope.Decode[struct {
+		Path    string  `json:"path"`
+		Content *string `json:"content"`
+	}](arguments)
+	if err != nil || given.Content == nil { // which must not empty the file
+		return envelope.Request{}, cmp.Or(err, errMissing("content"))
+	}
+	return envelope.Request{Kind: envelope.KindWriteFile, Path: given.Path, Content: *given.Content}, nil
+}
+
+func errMissing(name string) error { return fmt.Errorf("%q is missing", name) }
+
+// request returns what a call asks for, with its path or cwd resolved against the default folder.
+func (t tool) request(arguments []byte, folder string) (envelope.Request, error) {
+	if len(arguments) == 0 {
+		arguments = []byte("{}")
+	}
+	request, err := t.parse(arguments)
+	switch {
+	case err != nil:
+	case request.Kind != envelope.KindArgv:
+		request.Path, err = resolve(request.Path, folder)
+	case request.Cwd != "":
+		request.Cwd, err = resolve(request.Cwd, folder)
+	default:
+		request.Cwd = folder
+	}
+	if err != nil {
+		return envelope.Request{}, envelope.Refuse(envelope.MalformedRequest, "the arguments are malformed: "+err.Error(), "correct them by the schema of "+t.name)
+	}
+	return request, nil
+}
+
+// resolve works on the text alone: looking at the host would tell the model about paths outside the grant.
+func resolve(name, folder string) (string, error) {
+	switch {
+	case name == "":
+		return "", errMissing("path")
+	case path.IsAbs(name):
+		return path.Clean(name), nil
+	case folder == "" || name == "~" || strings.HasPrefix(name, "~/"):
+		return "", fmt.Errorf("%s must be written as an absolute path", envelope.Quote(name))
+	}
+	return path.Join(folder, name), nil
+}
+
+// describe tells the model what the tool does, and what it may touch.
+func (t tool) describe(config Config, limits envelope.Limits) *sdk.Tool {
+	list := func(capabilities policy.Capabilities) string {
+		quoted := capabilities.Strings()
+		for i := range quoted {
+			quoted[i] = envelope.Quote(quoted[i])
+		}
+		return cmp.Or(strings.Join(quoted, ", "), "nothing")
+	}
+	folder := "There is no default folder: give absolute paths."
+	if config.Cwd != "" {
+		folder = "The default folder is " + envelope.Quote(config.Cwd) + "."
+	}
+	grant := config.Proposal.Grant
+	return &sdk.Tool{
+		Name: t.name,
+		Description: fmt.Sprintf("%s %s Granted, with all below it (fs.write includes fs.read): %s. Denied within that: %s. A call may take %s. "+
+			"Only the user can change the grant and the limits. Output over %d KiB is cut in the middle.",
+			t.purpose, folder, list(grant.Allow), list(grant.Deny), time.Duration(limits.TimeoutMS)*time.Millisecond, 2*keptText>>10),
+		InputSchema: jsontext.Value(`{"type": "object", "additionalProperties": false, "properties": {` + t.properties + `}, "required": [` + t.required + `]}`),
+		Annotations: &sdk.ToolAnnotations{ReadOnlyHint: t.readOnly, OpenWorldHint: new(false)},
+	}
+}
