@@ -11,6 +11,7 @@ func hostCommands() []*cli.Command {
 		authorizeCommand(),
 		execCommand(),
 		serveCommand(),
+		mcpCommand(),
 		initCommand(),
 		trustCommand(),
 		policyCommand(),
