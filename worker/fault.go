@@ -74,6 +74,16 @@ func diagnose(err error) error {
 	case holds("/proc/self/mountinfo", " /proc/sys ro") || holds("/proc/self/mountinfo", " /proc/kcore "):
 		return blocked(fmt.Sprintf("parts of /proc are masked, so no new one may be mounted (%v)", err),
 			"start the container with --security-opt systempaths=unconfined")
+	case !rootless && !holds("/proc/self/uid_map", " 4294967295\n") && strings.Contains(err.Error(), "_map"):
+		return blocked(fmt.Sprintf("this root is inside a user namespace that lacks the worker's uid (%v)", err), "run talos as an ordinary user, or set a mapped uid in the policy")
+	case !rootless && !mayAdminister():
+		return blocked(fmt.Sprintf("root lacks CAP_SYS_ADMIN here, as in a container (%v)", err), "run talos as an ordinary user")
 	}
 	return blocked(err.Error(), "talos needs Linux 6.1 or later with user namespaces, and does not run in a chroot")
+}
+
+func mayAdminister() bool {
+	var sets [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+	return err == nil && sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
 }

@@ -40,12 +40,15 @@ func TestDoctorReportsWhatARunMeasuresAndNeedsNoState(t *testing.T) {
 func TestDoctorNamesWhatBlocksAWorker(t *testing.T) {
 	rig.NeedRoot(t)
 	h := rig.NewHost(t)
-	for name, c := range map[string]struct{ stage, want string }{
-		"container": {"mount --bind /proc/sys /proc/sys && mount -o remount,ro,bind /proc/sys", "--security-opt systempaths=unconfined"},
-		"AppArmor": {"mount -t tmpfs none /proc/sys/kernel && echo 1 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns",
+	const user = "--reuid=4242 --regid=4242 --clear-groups"
+	for name, c := range map[string]struct{ stage, as, want string }{
+		"weak root": {"true", "--bounding-set=-sys_admin", "root lacks CAP_SYS_ADMIN"},
+		"one uid":   {"true", user + " unshare --map-root-user", "lacks the worker's uid"},
+		"container": {"mount --bind /proc/sys /proc/sys && mount -o remount,ro,bind /proc/sys", user, "--security-opt systempaths=unconfined"},
+		"AppArmor": {"mount -t tmpfs none /proc/sys/kernel && echo 1 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns", user,
 			"profile talos \"" + rig.Binary + "\" flags=(unconfined) {\n  userns,\n}"},
 	} {
-		command := under(h.Command("doctor"), tool(t, "setpriv"), "--reuid=4242", "--regid=4242", "--clear-groups")
+		command := under(h.Command("doctor"), tool(t, "setpriv"), strings.Fields(c.as)...)
 		if target, _ := os.Readlink(command.Path); strings.HasSuffix(target, "busybox") {
 			t.Skip("NOT_RUN: needs util-linux's setpriv")
 		}
