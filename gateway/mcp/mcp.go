@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -102,12 +103,25 @@ func (s *server) checkGrant() (limits envelope.Limits, err error) {
 		return limits, envelope.Refuse(envelope.ApprovalRequired, fmt.Sprintf("each call under this grant needs %d approval(s), and MCP cannot carry one", n),
 			"grant less, or use `talos run --approve-with` for that operation")
 	}
-	for _, c := range trial.Grant.Allow {
-		if _, err := os.Lstat(c.Target); err != nil && (c.Name == policy.FSRead || c.Name == policy.FSWrite) {
-			return limits, envelope.Refuse(envelope.BadGrantPath, "the grant cannot be used: "+err.Error(), "create the path, or leave it out")
+	return issued.Payload().Limits, checkPaths(trial.Grant)
+}
+
+// checkPaths says at the start what each worker would say of a path that is missing.
+func checkPaths(grant policy.Grant) error {
+	missing := func(c policy.Capability) bool {
+		_, err := os.Lstat(c.Target)
+		return err != nil && (c.Name == policy.FSRead || c.Name == policy.FSWrite)
+	}
+	if i := slices.IndexFunc(grant.Allow, missing); i >= 0 {
+		return envelope.Refuse(envelope.BadGrantPath, "the granted path "+envelope.Quote(grant.Allow[i].Target)+" is missing or out of reach", "create it, or leave it out")
+	}
+	enforced := policy.Grant{Allow: grant.Allow, Deny: slices.DeleteFunc(slices.Clone(grant.Deny), missing)}
+	for _, c := range grant.Deny {
+		if missing(c) && enforced.Permits(policy.Capability{Name: policy.FSWrite, Target: c.Target}) {
+			return envelope.Refuse(envelope.DenyNotEnforceable, "the denied path "+envelope.Quote(c.Target)+" is missing, and a workload could create it", "create it first, or leave the deny out")
 		}
 	}
-	return issued.Payload().Limits, nil
+	return nil
 }
 
 // call takes one tool call to its evidence and its answer.

@@ -132,6 +132,7 @@ func TestUnusableGrantIsRefusedAtStart(t *testing.T) {
 	for flags, reason := range map[string]envelope.Reason{
 		"--allow fs.write:~": envelope.ApprovalRequired, "--approvals 1": envelope.ApprovalRequired,
 		"--allow fs.read:absent": envelope.BadGrantPath, "--timeout 9999h": envelope.LimitTooHigh,
+		"--allow fs.write:. --deny fs.read:absent": envelope.DenyNotEnforceable,
 	} {
 		out := h.Talos(strings.Fields("mcp " + flags)...)
 		if out.Status == 0 || out.Stdout != "" || !strings.HasPrefix(out.Stderr, "talos: "+string(reason)+": ") || strings.Count(out.Stderr, "\n") != 1 {
