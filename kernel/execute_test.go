@@ -134,9 +134,6 @@ func TestFaultAfterTheRunIsAConsumedError(t *testing.T) {
 
 func TestSkippingAStepNeverRunsOrAllows(t *testing.T) {
 	for i, one := range steps {
-		if name := stepName(one); name == "checkPin" || name == "checkControls" {
-			continue // these only refuse; the next two tests show that they do
-		}
 		t.Run(stepName(one), func(t *testing.T) {
 			s := newSite(t)
 			r := s.through(t.Context(), slices.Delete(slices.Clone(steps), i, i+1))
