@@ -26,7 +26,10 @@ type section struct {
 func main() {
 	flag.Parse()
 	log.SetFlags(0)
-	sections := []section{{"exec", oneShot}, {"latency", latency}, {"throughput", throughput}, {"mcp", mcpLatency}}
+	sections := []section{
+		{"exec", oneShot}, {"latency", latency}, {"throughput", throughput}, {"mcp", mcpLatency}, {"compile", compile},
+		{"output", output}, {"large", large}, {"ledger", fullLedger}, {"verify", verify},
+	}
 	for _, s := range sections {
 		if flag.NArg() == 0 || slices.Contains(flag.Args(), s.name) {
 			h := newHost()
