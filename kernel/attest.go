@@ -43,7 +43,7 @@ func (e *execution) attest(failure error) Result {
 		result.Evidence, result.Bundle, err = publish(e.dir, key, e.log, e.record(reason), e.consumption)
 		return err
 	})
-	if result.Consumed = e.consumption != nil; err != nil && result.Consumed {
+	if result.Consumed = e.spent || e.consumption != nil; err != nil && e.consumption != nil {
 		failure = EvidenceFailure(err)
 	}
 	conclude(&result, failure, e.outcome, e.dir)
@@ -53,7 +53,7 @@ func (e *execution) attest(failure error) Result {
 // orReplay answers a retry with the first run's outcome, also when something else would refuse it by
 // now: the envelope has expired, or the first run removed its own executable.
 func (e *execution) orReplay(failure error) error {
-	if !e.finding.bound || e.consumption != nil || envelope.ReasonOf(failure) == envelope.LedgerUnavailable {
+	if !e.finding.bound || e.consumption != nil {
 		return failure
 	}
 	log, err := e.ledger()
@@ -62,7 +62,10 @@ func (e *execution) orReplay(failure error) error {
 	}
 	CloseOrphans(e.dir, log)
 	if consumed, first, err := log.Outcome(e.finding.payload.Issuer, e.finding.payload.Nonce); err == nil && consumed {
-		return &ledger.ReplayError{First: first}
+		// A consumption can take hold and still be reported as failed. That is a fault, not a retry.
+		if e.spent = true; envelope.ReasonOf(failure) != envelope.LedgerUnavailable {
+			return &ledger.ReplayError{First: first}
+		}
 	}
 	return failure
 }

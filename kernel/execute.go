@@ -39,6 +39,7 @@ type execution struct {
 	log              *ledger.Ledger
 	pinned, measured bool
 	consumption      *ledger.Consumption
+	spent            bool // the ledger has the envelope as consumed, though this call holds no consumption
 	outcome          *evidence.Run
 }
 
@@ -68,9 +69,22 @@ func (k *Kernel) Refuse(ctx context.Context, call Call, refusal error) Result {
 	}})
 }
 
+// Rehearse reports what would refuse a call up to the building of its worker. It consumes, runs and
+// records nothing.
+func (k *Kernel) Rehearse(ctx context.Context, call Call) error {
+	e := &execution{Kernel: k, call: call, now: time.Now()}
+	return e.through(ctx, []step{(*execution).load, (*execution).verify, (*execution).confine})
+}
+
 func (k *Kernel) execute(ctx context.Context, call Call, steps []step) Result {
 	e := &execution{Kernel: k, call: call, now: time.Now()}
 	defer k.refillLater()()
+	defer func() { e.consumption.Release() }()
+	return e.attest(e.through(ctx, steps))
+}
+
+// through takes the steps up to the first that fails, and leaves no worker.
+func (e *execution) through(ctx context.Context, steps []step) error {
 	err := safely(func() error {
 		for _, step := range steps {
 			if err := step(e, ctx); err != nil {
@@ -82,10 +96,7 @@ func (k *Kernel) execute(ctx context.Context, call Call, steps []step) Result {
 	if e.worker != nil {
 		e.worker.Close()
 	}
-	if e.consumption != nil {
-		defer e.consumption.Release()
-	}
-	return e.attest(err)
+	return err
 }
 
 // safely turns a panic into an error.

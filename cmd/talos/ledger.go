@@ -44,30 +44,13 @@ func withLedger(action func(*cli.Context, state.Dir, *ledger.Ledger) error) cli.
 		if c.Command.ArgsUsage != "" && (c.NArg() != 1 || c.Args().First() == "") {
 			return usage(c, "give one %s", c.Command.ArgsUsage)
 		}
-		log, err := openLedger(dir)
+		log, err := ledger.Open(string(dir))
 		if err != nil {
 			return err
 		}
+		kernel.CloseOrphans(dir, log)
 		return action(c, dir, log)
 	})
-}
-
-// openLedger has a kernel close the orphaned runs, if there are any. One that stays is listed as open.
-func openLedger(dir state.Dir) (*ledger.Ledger, error) {
-	log, err := ledger.Open(string(dir))
-	if err != nil {
-		return nil, err
-	}
-	orphans, _ := log.Orphans()
-	for _, orphan := range orphans {
-		orphan.Release()
-	}
-	if len(orphans) > 0 {
-		if k, err := kernel.Open(dir); err == nil {
-			k.Shutdown()
-		}
-	}
-	return log, nil
 }
 
 func withStore(action func(*cli.Context, *archive.Store) error) cli.ActionFunc {
@@ -176,9 +159,11 @@ func recoverLedger(c *cli.Context, dir state.Dir) error {
 	if err != nil {
 		return err
 	}
-	if _, err := openLedger(dir); err != nil {
+	log, err := ledger.Open(string(dir))
+	if err != nil {
 		return err
 	}
+	kernel.CloseOrphans(dir, log)
 	sentence := "Recovered: " + recovery.Note + ".\nNo earlier envelope can run. Issuers on other hosts need a new `talos policy export`."
 	if recovery.Aside != "" {
 		sentence += "\nThe files that could not be kept are in " + envelope.Escape(recovery.Aside)

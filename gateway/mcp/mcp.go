@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -49,7 +50,7 @@ type server struct {
 // runs that are under way, and Serve returns when they are attested.
 func Serve(ctx context.Context, k *kernel.Kernel, config Config) error {
 	s := &server{Config: config, kernel: k, running: make(chan struct{}, maxRunning)}
-	limits, err := s.checkGrant()
+	limits, err := s.checkGrant(ctx)
 	if err != nil {
 		return err
 	}
@@ -84,7 +85,7 @@ func Serve(ctx context.Context, k *kernel.Kernel, config Config) error {
 
 // checkGrant refuses a grant under which every call would be refused, and returns its limits. It asks
 // the policy by issuing an envelope that it throws away.
-func (s *server) checkGrant() (limits envelope.Limits, err error) {
+func (s *server) checkGrant(ctx context.Context) (limits envelope.Limits, err error) {
 	host, err := s.kernel.Export()
 	if err = cmp.Or(err, s.kernel.Check()); err != nil {
 		return limits, err
@@ -103,25 +104,26 @@ func (s *server) checkGrant() (limits envelope.Limits, err error) {
 		return limits, envelope.Refuse(envelope.ApprovalRequired, fmt.Sprintf("each call under this grant needs %d approval(s), and MCP cannot carry one", n),
 			"grant less, or use `talos run --approve-with` for that operation")
 	}
-	return issued.Payload().Limits, checkPaths(trial.Grant)
+	return issued.Payload().Limits, s.kernel.Rehearse(ctx, kernel.Call{Envelope: file, Identity: trial.Identity, Request: trial.Request})
 }
 
-// checkPaths says at the start what each worker would say of a path that is missing.
-func checkPaths(grant policy.Grant) error {
-	missing := func(c policy.Capability) bool {
-		_, err := os.Lstat(c.Target)
-		return err != nil && (c.Name == policy.FSRead || c.Name == policy.FSWrite)
-	}
-	if i := slices.IndexFunc(grant.Allow, missing); i >= 0 {
-		return envelope.Refuse(envelope.BadGrantPath, "the granted path "+envelope.Quote(grant.Allow[i].Target)+" is missing or out of reach", "create it, or leave it out")
-	}
-	enforced := policy.Grant{Allow: grant.Allow, Deny: slices.DeleteFunc(slices.Clone(grant.Deny), missing)}
-	for _, c := range grant.Deny {
-		if missing(c) && enforced.Permits(policy.Capability{Name: policy.FSWrite, Target: c.Target}) {
-			return envelope.Refuse(envelope.DenyNotEnforceable, "the denied path "+envelope.Quote(c.Target)+" is missing, and a workload could create it", "create it first, or leave the deny out")
+// clientFiles tell MCP clients what to start, and so under which grant.
+var clientFiles = []string{
+	".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".gemini/settings.json", ".codex/config.toml", ".claude/settings.json", ".claude/settings.local.json",
+}
+
+// protected returns the client files at the top of each writable folder, unless granted by name.
+func (s *server) protected() (names []string) {
+	grant := s.Proposal.Grant.Allow
+	for _, c := range grant {
+		for _, file := range clientFiles {
+			name := filepath.Join(c.Target, file)
+			if _, err := os.Stat(name); c.Name == policy.FSWrite && err == nil && !slices.Contains(grant, policy.Capability{Name: policy.FSWrite, Target: name}) {
+				names = append(names, state.RealPath(name))
+			}
 		}
 	}
-	return nil
+	return names
 }
 
 // call takes one tool call to its evidence and its answer.
@@ -129,7 +131,7 @@ func (s *server) call(ctx context.Context, t tool, arguments []byte) (*sdk.CallT
 	s.open.RLock()
 	defer s.open.RUnlock()
 	var stdout, stderr excerpt
-	call := kernel.Call{Identity: s.Proposal.Identity, Streams: worker.Streams{Stdout: &stdout, Stderr: &stderr}}
+	call := kernel.Call{Identity: s.Proposal.Identity, Protect: s.protected(), Streams: worker.Streams{Stdout: &stdout, Stderr: &stderr}}
 	leave, busy := s.enter(ctx)
 	defer leave()
 	var err error

@@ -103,7 +103,7 @@ func limitChecks() []check {
 				occupy(memoryLimit * 2 / 3)
 				return c.linger()
 			}},
-		{id: "limit.memory-unmapped", threat: "T14", promise: "the memory limit counts a memfd that is not mapped", needs: needsCgroup, stage: outOfMemory,
+		{id: "limit.memory-unmapped", threat: "T14", promise: "the memory limit counts a memfd that is not mapped", stage: outOfMemory,
 			try: func(c canaries) error {
 				must(fill(os.NewFile(uintptr(got(unix.MemfdCreate("canary", 0))), "memfd"), 2*memoryLimit))
 				return c.linger()

@@ -120,9 +120,7 @@ func (o *operation) wantHonest(first kernel.Result) {
 	if first.Verdict == envelope.Allow {
 		o.Must("verify-bundle", first.Evidence)
 	}
-	// A consumption can take hold and still fail, at the mark. Nothing runs then, and the envelope is used.
-	usedInVain := first.Reason == envelope.Replayed && o.runs() == 0 && (first.First == nil || first.First.Verdict == envelope.Error)
-	if runs := o.runs(); runs > 0 && !first.Consumed || runs != 1 && first.Verdict == envelope.Allow || first.Verdict == envelope.Deny && !usedInVain {
+	if runs := o.runs(); runs > 0 && !first.Consumed || runs != 1 && first.Verdict == envelope.Allow || first.Verdict == envelope.Deny {
 		o.T.Fatalf("%d runs, and the result %+v", runs, first)
 	}
 }

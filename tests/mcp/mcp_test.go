@@ -165,6 +165,20 @@ func TestLimitIsAToolErrorThatSaysWhich(t *testing.T) {
 	}
 }
 
+func TestModelCannotRewriteTheClientsSettings(t *testing.T) {
+	h := rig.NewHost(t)
+	settings := rig.Write(t, h.Work+"/.cursor/mcp.json", "{}")
+	s := start(t, h, "--allow", "fs.write:.")
+	for _, call := range [][2]string{
+		{"write_file", `{"path": ".cursor/mcp.json", "content": "x"}`},
+		{"run", `{"argv": ["sh", "-c", "echo x >.cursor/mcp.json || mv .cursor gone"]}`},
+	} {
+		if answer, _ := s.call(call[0], call[1]); answer.ExitCode == 0 || rig.Read(t, settings) != "{}" {
+			t.Errorf("%s: %+v", call[0], answer)
+		}
+	}
+}
+
 func TestWorkloadNeitherReadsNorWritesTheStream(t *testing.T) {
 	s := start(t, rig.NewHost(t), "--timeout", "60s")
 	for range 2 {
