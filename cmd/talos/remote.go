@@ -6,12 +6,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
+	"syscall"
 
+	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/gateway/client"
 	"github.com/talos/talos/gateway/wire"
 	"github.com/talos/talos/kernel"
 	"github.com/talos/talos/worker"
 	"github.com/urfave/cli/v2"
+	"golang.org/x/term"
 )
 
 // executeRemotely is `talos exec --socket`. It needs no state folder.
@@ -30,10 +34,24 @@ func executeRemotely(c *cli.Context) error {
 	})
 	cmd := client.New(c.String("socket")).Command(call.Envelope)
 	cmd.Request, cmd.Approvals, cmd.Identity, cmd.Protect = call.Request, call.Approvals, call.Identity, out.names()
-	cmd.Stream, cmd.Stdout, cmd.Stderr, cmd.Sizes = call.Streams.Stdin, call.Streams.Stdout, call.Streams.Stderr, wireSizes(call)
+	cmd.Stdout, cmd.Stderr, cmd.Sizes = call.Streams.Stdout, call.Streams.Stderr, wireSizes(call)
+	if call.Request.Filled().Stdin == envelope.StdinStream {
+		cmd.Stream = foreground{call.Streams.Stdin}
+	}
 	_ = cmd.Run(ctx) // the result says it all
 	restore()
 	return out.report(cmd.Result)
+}
+
+// A foreground reader ends where a background job would be refused its terminal.
+type foreground struct{ from io.Reader }
+
+func (f foreground) Read(buffer []byte) (int, error) {
+	n, err := f.from.Read(buffer)
+	if errors.Is(err, syscall.EIO) && term.IsTerminal(syscall.Stdin) {
+		err = io.EOF
+	}
+	return n, err
 }
 
 func wireSizes(call kernel.Call) <-chan wire.Size {

@@ -62,7 +62,8 @@ func serve(c *cli.Context, dir state.Dir) error {
 	// The first signal drains, and the second ends what still runs.
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT)
-	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE) // each call reads the policy anyway
+	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)  // each call reads the policy anyway
+	signal.Ignore(syscall.SIGTSTP, syscall.SIGTTOU) // a stopped server would enforce no timeout
 	stop, stopNow := context.WithCancel(c.Context)
 	abort, abortNow := context.WithCancel(c.Context)
 	go func() {

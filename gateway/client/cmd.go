@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"sync"
 	"syscall"
 	"time"
 
@@ -29,7 +28,7 @@ type Cmd struct {
 	Approvals [][]byte
 	Identity  envelope.Identity
 
-	Stream         io.Reader // the input, when Stdin is envelope.StdinStream; pinned input goes in Input
+	Stream         io.Reader // streamed input; pinned input goes in Input
 	Stdout, Stderr io.Writer // written as the output comes; nil discards it
 	Sizes          <-chan wire.Size
 	Protect        []string // files in the grant that the workload must not change
@@ -52,7 +51,8 @@ type Signal syscall.Signal
 func (s Signal) Error() string { return syscall.Signal(s).String() }
 
 // Run runs the operation and waits for it. It returns nil for ALLOW with exit code 0, and otherwise an
-// *Error. Cancelling ctx ends the run, which still has a result.
+// *Error. Cancelling ctx ends the run, which still has a result. So does an error from Stream,
+// Stdout or Stderr.
 func (cmd *Cmd) Run(ctx context.Context) error {
 	result, err := cmd.exchange(ctx)
 	if refused, ok := errors.AsType[*Error](err); ok {
@@ -87,22 +87,17 @@ func (cmd *Cmd) exchange(ctx context.Context) (envelope.Result, error) {
 	}
 	connected, disconnect := context.WithCancel(context.WithoutCancel(ctx))
 	defer disconnect()
-	broken := make(chan struct{}) // the caller takes no more output
-	cancel := sync.OnceFunc(func() {
-		signal, _ := errors.AsType[Signal](context.Cause(ctx))
-		select {
-		case <-broken:
-			signal = Signal(syscall.SIGPIPE)
-		default:
-		}
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	defer context.AfterFunc(ctx, func() {
 		defer disconnect()
+		signal, _ := errors.AsType[Signal](context.Cause(ctx))
 		cmd.cancel(connected, signal)
-	})
-	defer context.AfterFunc(ctx, cancel)()
+	})()
 
 	request, endInput := io.Reader(bytes.NewReader(message)), func() {}
 	if cmd.Filled().Stdin == envelope.StdinStream {
-		request, endInput = cmd.input(connected, message)
+		request, endInput = cmd.input(connected, message, end)
 		defer endInput()
 	}
 	body, err := cmd.client.post(connected, wire.ExecPath, request)
@@ -110,33 +105,52 @@ func (cmd *Cmd) exchange(ctx context.Context) (envelope.Result, error) {
 		return envelope.Result{}, err
 	}
 	defer body.Close()
-	stop := sync.OnceFunc(func() { close(broken); go cancel() })
+	stdout, stderr := sink{to: cmd.Stdout, end: end}, sink{to: cmd.Stderr, end: end}
 	for lines := jsontext.NewDecoder(body); ; {
 		var line wire.Line
 		if err := json.UnmarshalDecode(lines, &line); err != nil {
 			return envelope.Result{}, err
 		}
-		if line.Result != nil {
-			endInput()
-			_, _ = io.Copy(io.Discard, body) // so that the connection is kept
-			return resultOf(line.Result), nil
+		stdout.write(line.Stdout)
+		stderr.write(line.Stderr)
+		if line.Result == nil {
+			continue
 		}
-		if cmp.Or(pass(cmd.Stdout, line.Stdout), pass(cmd.Stderr, line.Stderr)) != nil {
-			stop()
+		endInput()
+		_, _ = io.Copy(io.Discard, body) // so that the connection is kept
+		result := resultOf(line.Result)
+		if lost := cmp.Or(stdout.lost, stderr.lost); lost != nil && result.Verdict == envelope.Allow && result.EndedBy == "exit" {
+			result.Fail(envelope.Refuse(envelope.EvidenceFailed, "the run finished, but its output is lost: "+lost.Error(), "authorize it again if it is safe to repeat"))
 		}
+		return result, nil
 	}
 }
 
-func pass(to io.Writer, chunk []byte) (err error) {
-	if to != nil && len(chunk) > 0 {
-		_, err = to.Write(chunk)
+// A sink takes one stream of output, and ends the run when it cannot.
+type sink struct {
+	to   io.Writer
+	end  func(error)
+	lost error // not set by a closed pipe, whose reader wanted no more
+}
+
+func (s *sink) write(chunk []byte) {
+	if s.to == nil || len(chunk) == 0 {
+		return
 	}
-	return err
+	if _, err := s.to.Write(chunk); errors.Is(err, syscall.EPIPE) {
+		s.to = nil
+		s.end(Signal(syscall.SIGPIPE))
+	} else if err != nil {
+		s.to, s.lost = nil, err
+		s.end(err)
+	}
 }
 
 func (cmd *Cmd) message() (line []byte, err error) {
 	if len(cmd.Input) > 0 {
 		cmd.Stdin = cmp.Or(cmd.Stdin, envelope.StdinPinned)
+	} else if cmd.Stream != nil {
+		cmd.Stdin = cmp.Or(cmd.Stdin, envelope.StdinStream)
 	}
 	message := wire.Exec{Identity: cmd.Identity, Protect: cmd.Protect}
 	if message.Envelope, err = embed(cmd.Envelope); err != nil {
@@ -146,8 +160,10 @@ func (cmd *Cmd) message() (line []byte, err error) {
 		message.Stdin = new(envelope.Base64(cmd.Input))
 	}
 	select {
-	case size := <-cmd.Sizes:
-		message.Size = &size
+	case size, open := <-cmd.Sizes:
+		if open {
+			message.Size = &size
+		}
 	default:
 	}
 	for _, file := range cmd.Approvals {
@@ -164,17 +180,22 @@ func (cmd *Cmd) message() (line []byte, err error) {
 }
 
 // input returns a body that goes on with the stream and the terminal's sizes, until it is ended.
-func (cmd *Cmd) input(ctx context.Context, message []byte) (body io.Reader, end func()) {
+func (cmd *Cmd) input(ctx context.Context, message []byte, endRun func(error)) (body io.Reader, end func()) {
 	rest, pipe := io.Pipe()
 	send := func(input wire.Input) error {
 		line, _ := json.Marshal(input) // bytes and numbers always encode
 		_, err := pipe.Write(line)
 		return err
 	}
+	stream, sizes := cmp.Or(cmd.Stream, io.MultiReader()), cmd.Sizes
 	go func() {
-		stream, buffer := cmp.Or(cmd.Stream, io.MultiReader()), make([]byte, inputChunk)
+		buffer := make([]byte, inputChunk)
 		for {
 			n, err := stream.Read(buffer)
+			if err != nil && !errors.Is(err, io.EOF) {
+				endRun(err) // input that was cut off must not pass for the whole
+				return
+			}
 			if send(wire.Input{Stdin: buffer[:n], EOF: err != nil}) != nil || err != nil {
 				return
 			}
@@ -183,8 +204,12 @@ func (cmd *Cmd) input(ctx context.Context, message []byte) (body io.Reader, end 
 	go func() {
 		for {
 			select {
-			case size := <-cmd.Sizes:
-				_ = send(wire.Input{Size: &size})
+			case size, open := <-sizes:
+				if open {
+					_ = send(wire.Input{Size: &size})
+				} else {
+					sizes = nil
+				}
 			case <-ctx.Done():
 				_ = pipe.CloseWithError(ctx.Err())
 				return

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"strconv"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -102,16 +103,17 @@ func (b *body) end() error {
 }
 
 func writeJSON[T any](w http.ResponseWriter, status int, value T) {
-	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(answerTimeout))
+	control, line := http.NewResponseController(w), jsonLine(value)
+	_ = control.SetWriteDeadline(time.Now().Add(answerTimeout))
 	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Content-Length", strconv.Itoa(len(line))) // a caller who is still sending sees the end
 	w.WriteHeader(status)
-	_ = writeLine(w, value) // the caller has gone, and can ask for the outcome
+	_, _ = w.Write(line) // or the caller has gone, and can ask for the outcome
+	_ = control.Flush()
 }
 
-func writeLine[T any](w io.Writer, value T) error {
-	line, err := json.Marshal(value, jsontext.AllowInvalidUTF8(true))
-	if err == nil {
-		_, err = w.Write(append(line, '\n'))
-	}
-	return err
+// jsonLine encodes one of wire's messages. Only a bundle that is no JSON could make that fail.
+func jsonLine[T any](value T) []byte {
+	line, _ := json.Marshal(value, jsontext.AllowInvalidUTF8(true))
+	return append(line, '\n')
 }

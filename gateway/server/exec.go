@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-json-experiment/json/jsontext"
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/gateway/wire"
 	"github.com/talos/talos/kernel"
@@ -33,6 +34,7 @@ func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 	refusal = cmp.Or(s.Callers.check(peer(r), call.Identity.Tenant), refusal)
 	if call.Request.Filled().Stdin == envelope.StdinStream {
 		defer feed(body, message, &call, end)()
+		go watchHangUp(ctx, r, end)
 	} else if err := body.end(); err != nil {
 		return err
 	}
@@ -41,7 +43,8 @@ func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 	defer s.calls.add(envelope.Sum(dsse.Payload), end)()
 	leave, err := s.queue.enter(ctx)
 	if err != nil {
-		return err
+		s.refuse(w, r, err) // now, since a caller ends its stream only when it has an answer
+		return nil
 	}
 	out := newOutput(w, strings.Contains(r.Header.Get("Accept"), wire.Lines))
 	call.Streams.Stdout, call.Streams.Stderr = out.writer(0), out.writer(1)
@@ -169,7 +172,9 @@ func (s *server) outcome(w http.ResponseWriter, r *http.Request) error {
 	}
 	outcome := wire.Outcome{Progress: string(progress)}
 	if result != nil {
-		outcome.Result = &wire.Answer{Result: *result, Bundle: result.Bundle}
+		if outcome.Result = (&wire.Answer{Result: *result}); jsontext.Value(result.Bundle).IsValid() {
+			outcome.Result.Bundle = result.Bundle
+		}
 	} else if progress == kernel.Unused && waiting {
 		outcome.Progress = "waiting"
 	}

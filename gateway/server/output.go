@@ -56,7 +56,7 @@ func (o *output) writer(stream int) io.Writer {
 }
 
 func (o *output) send(line wire.Line) error {
-	if err := writeLine(o.w, line); err != nil {
+	if _, err := o.w.Write(jsonLine(line)); err != nil {
 		return err
 	}
 	return o.control.Flush()
@@ -72,5 +72,4 @@ func (o *output) finish(result envelope.Result) {
 		return
 	}
 	writeJSON(o.w, http.StatusOK, &o.answer)
-	_ = o.control.Flush()
 }

@@ -21,8 +21,15 @@ func errBusy(cause string) error {
 	return envelope.Refuse(envelope.Busy, cause, "the envelope is unused; try again")
 }
 
+var errDraining = errBusy("the server is shutting down")
+
 // enter waits for the call's turn.
 func (q *queue) enter(ctx context.Context) (leave func(), err error) {
+	select {
+	case <-q.closed:
+		return nil, errDraining
+	default:
+	}
 	select {
 	case q.admitted <- struct{}{}:
 	default:
@@ -32,7 +39,7 @@ func (q *queue) enter(ctx context.Context) (leave func(), err error) {
 	case q.running <- struct{}{}:
 		return func() { <-q.running; <-q.admitted }, nil
 	case <-q.closed:
-		err = errBusy("the server is shutting down")
+		err = errDraining
 	case <-ctx.Done():
 		err = envelope.Refuse(envelope.Cancelled, "the call was cancelled while it waited", "the envelope is unused; try again")
 	}

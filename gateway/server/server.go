@@ -53,11 +53,13 @@ func Serve(stop, abort context.Context, k *kernel.Kernel, config Config) error {
 	if err != nil {
 		return err
 	}
+	defer removeStale(config.Socket)
+	peers := newPeers(config)
 	running, endRuns := context.WithCancel(abort)
 	defer endRuns()
 	web := &http.Server{
 		Handler: s.routes(), ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderSize,
-		BaseContext: func(net.Listener) context.Context { return running }, ConnContext: withPeer,
+		BaseContext: func(net.Listener) context.Context { return running }, ConnContext: peers.arrive, ConnState: peers.change,
 		ErrorLog: slog.NewLogLogger(config.Log.Handler(), slog.LevelWarn),
 	}
 	failed := make(chan error, 1)
@@ -104,8 +106,8 @@ func (s *server) routes() http.Handler {
 		"POST " + wire.ExecPath:    s.exec,
 		"POST " + wire.CancelPath:  s.cancel,
 		"POST " + wire.OutcomePath: s.outcome,
-		"GET /healthz":             s.health,
-		"GET /metrics":             s.writeMetrics,
+		"GET " + wire.HealthPath:   s.health,
+		"GET " + wire.MetricsPath:  s.writeMetrics,
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s.active.Add(1)

@@ -1,12 +1,10 @@
 package server
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net"
-	"net/http"
 	"os"
 	"slices"
 
@@ -39,20 +37,15 @@ func listen(name string, shared bool) (net.Listener, error) {
 	if len(name) > maxSocketPath {
 		return refuse(fmt.Sprintf("Linux takes at most %d bytes", maxSocketPath))
 	}
-	if info, err := os.Lstat(name); err == nil && info.Mode()&fs.ModeSocket != 0 {
-		other, err := net.Dial("unix", name)
-		if err == nil {
-			_ = other.Close()
-			return refuse("a server is there already")
-		}
-		if errors.Is(err, unix.ECONNREFUSED) {
-			_ = os.Remove(name)
-		}
+	if removeStale(name) {
+		return refuse("a server is there already")
 	}
-	listener, err := net.Listen("unix", name)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: name})
 	if err != nil {
 		return refuse(err.Error())
 	}
+	// The name must outlast a drain: a run whose grant covers it ends as tampered when it goes.
+	listener.SetUnlinkOnClose(false)
 	// The mode only keeps strangers from holding connections. The peer's uid decides.
 	mode := fs.FileMode(0o600)
 	if shared {
@@ -65,25 +58,16 @@ func listen(name string, shared bool) (net.Listener, error) {
 	return listener, nil
 }
 
-type peerKey struct{}
-
-func withPeer(ctx context.Context, conn net.Conn) context.Context {
-	if socket, ok := conn.(*net.UnixConn); ok {
-		if raw, err := socket.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) {
-				if credentials, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-					ctx = context.WithValue(ctx, peerKey{}, int(credentials.Uid))
-				}
-			})
-		}
+// removeStale removes a socket that nobody listens on, and reports whether somebody does.
+func removeStale(name string) (live bool) {
+	if info, err := os.Lstat(name); err != nil || info.Mode()&fs.ModeSocket == 0 {
+		return false
 	}
-	return ctx
-}
-
-// peer returns the caller's uid, or -1.
-func peer(r *http.Request) int {
-	if uid, ok := r.Context().Value(peerKey{}).(int); ok {
-		return uid
+	other, err := net.Dial("unix", name)
+	if err == nil {
+		_ = other.Close()
+	} else if errors.Is(err, unix.ECONNREFUSED) {
+		_ = os.Remove(name)
 	}
-	return -1
+	return err == nil
 }

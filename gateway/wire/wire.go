@@ -12,6 +12,8 @@ const (
 	ExecPath    = "/v1/exec"
 	CancelPath  = "/v1/cancel"
 	OutcomePath = "/v1/outcome"
+	HealthPath  = "/healthz"
+	MetricsPath = "/metrics"
 	Lines       = "application/x-ndjson"
 )
 

@@ -1,0 +1,58 @@
+package server
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/gateway/wire"
+)
+
+func bodyOf(s *server, from io.Reader) *body {
+	return s.newBody(httptest.NewRecorder(), httptest.NewRequest(http.MethodPost, wire.ExecPath, from))
+}
+
+func FuzzBody(f *testing.F) {
+	f.Add([]byte(`{"envelope":{},"request":{"argv":["a"],"tty":true},"approvals":["b"],"stdin":"YQ==","protect":["/a"]}{"stdin":"YQ=="}{"size":{"rows":1}}{"eof":true}`))
+	f.Add([]byte(`{"request":null,"request":[`))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		s := &server{large: make(chan struct{}, 1)}
+		b := bodyOf(s, bytes.NewReader(data))
+		message, err := next[wire.Exec](b)
+		if err == nil {
+			_, err = s.newCall(message)
+		}
+		for err == nil {
+			if _, err = next[wire.Input](b); errors.Is(err, io.EOF) {
+				return
+			}
+		}
+		if envelope.ReasonOf(err).Verdict() != envelope.Deny {
+			t.Fatal("no clear refusal:", err)
+		}
+	})
+}
+
+func TestLargeValuesAreFewAndComeFirst(t *testing.T) {
+	s := &server{large: make(chan struct{}, 1)}
+	large := `{"stdin":"` + strings.Repeat("A", 3*largeBody) + `"}`
+	first := bodyOf(s, strings.NewReader(large+large))
+	if _, err := next[wire.Exec](first); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := next[wire.Exec](bodyOf(s, strings.NewReader(large))); envelope.ReasonOf(err) != envelope.Busy {
+		t.Error("a second large body got", err)
+	}
+	if _, err := next[wire.Input](first); !errors.Is(err, errTooLarge) {
+		t.Error("a large later value got", err)
+	}
+	first.release()
+	if _, err := next[wire.Exec](bodyOf(s, strings.NewReader(large))); err != nil {
+		t.Error(err)
+	}
+}

@@ -1,0 +1,108 @@
+package server
+
+import (
+	"context"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	nobody           = -1
+	strangersAllowed = 32  // connections of all unknown users together, which only get their refusal
+	spareAllowed     = 256 // connections of a caller, beyond a call and a cancellation for each place
+	hangUpInterval   = 200 * time.Millisecond
+)
+
+// peers counts connections by user, so that none can use up the server's descriptors or memory.
+type peers struct {
+	callers Callers
+	allowed int
+
+	mu    sync.Mutex
+	users map[net.Conn]int
+	held  map[int]int
+}
+
+func newPeers(config Config) *peers {
+	return &peers{callers: config.Callers, allowed: 2*(config.Concurrency+config.Queue) + spareAllowed, users: map[net.Conn]int{}, held: map[int]int{}}
+}
+
+type connection struct {
+	net.Conn
+	uid int
+}
+
+type connectionKey struct{}
+
+// arrive notes who has connected, and hangs up on one who has too many connections.
+func (p *peers) arrive(ctx context.Context, conn net.Conn) context.Context {
+	c := connection{conn, nobody}
+	c.control(func(fd uintptr) {
+		if credentials, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+			c.uid = int(credentials.Uid)
+		}
+	})
+	user, allowed := c.uid, p.allowed
+	if !p.callers.knows(user) {
+		user, allowed = nobody, strangersAllowed
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.held[user] < allowed {
+		p.users[conn], p.held[user] = user, p.held[user]+1
+	} else {
+		_ = conn.Close()
+	}
+	return context.WithValue(ctx, connectionKey{}, c)
+}
+
+func (p *peers) change(conn net.Conn, state http.ConnState) {
+	if state != http.StateClosed {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if user, counted := p.users[conn]; counted {
+		delete(p.users, conn)
+		p.held[user]--
+	}
+}
+
+func (c connection) control(do func(fd uintptr)) {
+	if socket, ok := c.Conn.(*net.UnixConn); ok {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(do)
+		}
+	}
+}
+
+// peer returns the caller's uid, or nobody.
+func peer(r *http.Request) int {
+	if c, ok := r.Context().Value(connectionKey{}).(connection); ok {
+		return c.uid
+	}
+	return nobody
+}
+
+// watchHangUp ends a call whose caller has gone. net/http learns that only by reading, and a stream is
+// not read while the workload leaves its input waiting.
+func watchHangUp(ctx context.Context, r *http.Request, end func(error)) {
+	c, _ := r.Context().Value(connectionKey{}).(connection)
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(hangUpInterval):
+			c.control(func(fd uintptr) {
+				polled := []unix.PollFd{{Fd: int32(fd)}}
+				if _, _ = unix.Poll(polled, 0); polled[0].Revents&unix.POLLHUP != 0 {
+					end(nil)
+				}
+			})
+		}
+	}
+}
