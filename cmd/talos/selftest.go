@@ -22,6 +22,7 @@ func selftestCommand() *cli.Command {
 			text("junit", "write the report to `FILE` as JUnit XML"),
 			list("require", "exit 3 unless the optional check `ID` runs"),
 			list("only", "run the check `ID`, and none that is not named"),
+			&cli.BoolFlag{Name: "server", Usage: "make each attempt through talos serve"},
 			jsonFlag(),
 		},
 		Action: func(c *cli.Context) error {
@@ -51,7 +52,7 @@ func runSelftest(c *cli.Context) (status int, err error) {
 	}
 	ctx, stop := signal.NotifyContext(c.Context, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
-	report, err := selftest.Run(ctx, selftest.Options{Require: c.StringSlice("require"), Only: c.StringSlice("only")})
+	report, err := selftest.Run(ctx, selftest.Options{Require: c.StringSlice("require"), Only: c.StringSlice("only"), Server: c.Bool("server")})
 	if err != nil {
 		return 0, err
 	}

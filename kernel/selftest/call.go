@@ -55,6 +55,8 @@ type call struct {
 	pinned              bool     // off by default, since it hashes the binary a second time
 	ignoreChildren      bool     // the caller leaves SIGCHLD ignored
 	inherited           []*os.File
+	server              *run     // with Options.Server
+	socket              []string // the flag that names it
 }
 
 // state is the shared state folder. It has a parent of its own, for a check to grant.
@@ -101,6 +103,7 @@ func (s *site) start(role string) *run {
 		close(refused.done)
 		return refused
 	}
+	s.serve()
 	if s.exec = request; s.between != nil {
 		s.between()
 	}
@@ -111,7 +114,7 @@ func (s *site) start(role string) *run {
 func (s *site) execute() *run {
 	folder := got(os.MkdirTemp(s.Dir, ""))
 	result, bundle := cmp.Or(s.result, folder+"/result"), cmp.Or(s.bundle, folder+"/bundle")
-	return s.launch(slices.Concat([]string{s.supervisor, "exec", "--envelope", s.envelopeFile(), "--result", result, "--evidence", bundle}, s.exec), result, bundle)
+	return s.launch(slices.Concat([]string{s.supervisor, "exec", "--envelope", s.envelopeFile(), "--result", result, "--evidence", bundle}, s.socket, s.exec), result, bundle)
 }
 
 // probe runs the check's attempt, and returns what the probe says of it.
@@ -140,6 +143,9 @@ func (s *site) launch(argv []string, result, bundle string) *run {
 	command.Stdout, command.Stderr, command.ExtraFiles, command.WaitDelay = &stdout, &stderr, s.inherited, patience
 	must(command.Start())
 	r := &run{process: command.Process, done: make(chan struct{})}
+	if s.server != nil && result != "" {
+		r.process = s.server.process
+	}
 	s.later(func() { r.wait() })
 	go func() {
 		defer close(r.done)

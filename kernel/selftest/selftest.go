@@ -83,6 +83,7 @@ func unless(through bool, otherwise string) error {
 type Options struct {
 	Require []string // optional checks that must run
 	Only    []string // if not empty, the others are NOT_RUN unless required
+	Server  bool     // execute through `talos serve`
 }
 
 // NotSelected is the detail of a check that Options.Only left out.
@@ -94,6 +95,7 @@ type suite struct {
 	binary, dir string
 	owner       int // of the canaries, or -1 for this user
 	controls    evidence.Controls
+	served      bool
 }
 
 // Run runs the checks. Where no worker starts, each is NOT_RUN and the report's Cause says why.
@@ -105,7 +107,7 @@ func Run(ctx context.Context, options Options) (evidence.Selftest, error) {
 		}
 	}
 	report := evidence.Selftest{Version: evidence.Version, Time: time.Now().UnixMilli(), UID: int64(os.Geteuid())}
-	s := &suite{ctx: ctx, owner: -1}
+	s := &suite{ctx: ctx, owner: -1, served: options.Server}
 	err := attempt(func() {
 		s.binary = state.RealPath(got(os.Executable()))
 		report.Binary = envelope.Sum(got(os.ReadFile(s.binary)))
