@@ -200,7 +200,7 @@ func (e *execution) run(ctx context.Context) error {
 	}
 	started := time.Now()
 	outcome, err := e.worker.Run(ctx, streams)
-	if err == nil {
+	if outcome.By != "" {
 		e.outcome = runRecord(outcome, started, stream)
 	}
 	return workerRefusal(err)

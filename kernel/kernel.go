@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"reflect"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/talos/talos/envelope"
@@ -34,8 +35,19 @@ type rules struct {
 	stamp string
 	host  policy.Export
 	err   error // why host is not whole
-	key   func() (*envelope.PrivateKey, error)
 	pool  *worker.Pool
+
+	dir  state.Dir
+	read atomic.Pointer[envelope.PrivateKey]
+}
+
+// key returns the evidence key, which it reads when it is first needed.
+func (r *rules) key() (key *envelope.PrivateKey, err error) {
+	if key = r.read.Load(); key == nil {
+		key, err = r.dir.Key(state.EvidenceKey)
+		r.read.Store(key)
+	}
+	return key, err
 }
 
 // Open starts the launcher, and opens the state in the background. What is wrong with the state
@@ -64,7 +76,7 @@ func (k *Kernel) currentRules() (*rules, error) {
 	if old != nil && old.stamp == stamp && old.err == nil {
 		return old, nil
 	}
-	r := &rules{stamp: stamp, key: sync.OnceValues(func() (*envelope.PrivateKey, error) { return k.dir.Key(state.EvidenceKey) })}
+	r := &rules{stamp: stamp, dir: k.dir}
 	r.host, r.err = k.dir.Export()
 	switch {
 	case r.err != nil:

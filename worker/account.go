@@ -19,12 +19,14 @@ type account struct{ uid, gid int }
 
 func (m *mount) owner() account { return account{int(m.stat.Uid), int(m.stat.Gid)} }
 
+// sourceFolders lie in a system folder, but hold ordinary projects.
+var sourceFolders = []string{"/usr/src", "/usr/local/src"}
+
 // system reports whether m is one of root's system folders. Mapping one would open /etc/shadow.
 func (m *mount) system() bool {
 	whole := []string{"/bin", "/boot", "/etc", "/lib*", "/proc", "/run", "/sbin", "/sys", "/usr", "/var/backups", "/var/log", "/var/spool"}
 	tops := []string{"/dev", "/home", "/opt", "/var", "/var/cache", "/var/lib"}
-	projects := []string{"/usr/src/*", "/usr/local/src/*"}
-	return m.stat.Uid == 0 && (slices.Contains(tops, m.path) || withinAny(m.path, whole) && !withinAny(m.path, projects))
+	return m.stat.Uid == 0 && (slices.Contains(tops, m.path) || withinAny(m.path, whole) && !withinAny(m.path, sourceFolders))
 }
 
 // mapOwners clones every granted path, id-mapped where it can be. Where one cannot, the worker runs

@@ -37,6 +37,9 @@ func (w *Worker) build(as account, ioctls []filter.Ioctl) (err error) {
 	if as.uid == 0 {
 		return &Fault{HostUnsupported, "the workload would run as root", "set another worker uid in the policy"}
 	}
+	if launcher.privileged && !mayAdminister() {
+		return fmt.Errorf("cannot bind granted paths: %w", unix.EPERM)
+	}
 	// New namespaces take the launcher a while. Meanwhile, make all that goes into them.
 	forking := launcher.forkWorker()
 	var lent descriptors
@@ -133,6 +136,7 @@ func (w *Worker) leaveAccount(p *stub.Program) {
 	p.Call("change group", unix.SYS_SETRESGID, insideID, insideID, insideID)
 	p.Call("change user", unix.SYS_SETRESUID, insideID, insideID, insideID)
 	p.Call("forbid tracing", unix.SYS_PRCTL, unix.PR_SET_DUMPABLE, 0)
+	emptyBoundingSet(p)
 }
 
 // nameHost sets the host name and brings up the only interface, loopback.
@@ -177,12 +181,16 @@ func setLimit(p *stub.Program, resource int, value uint64) {
 	p.Call("set a resource limit", unix.SYS_PRLIMIT64, 0, stub.Arg(resource), stub.Put(p, unix.Rlimit{Cur: value, Max: value}), 0)
 }
 
-// dropCapabilities empties every set, but for the given permitted ones, and for good.
-func dropCapabilities(p *stub.Program, permitted uint64) {
+// emptyBoundingSet keeps any exec from giving a capability. Those that the process has stay.
+func emptyBoundingSet(p *stub.Program) {
 	const beyondKnown = unix.CAP_LAST_CAP + 4 // the measurement would show one that was missed
 	for capability := range stub.Arg(beyondKnown) {
 		p.CallUnless(unix.EINVAL, "drop a capability", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
 	}
+}
+
+// dropCapabilities empties the other sets, but for the given permitted ones, and for good.
+func dropCapabilities(p *stub.Program, permitted uint64) {
 	sets := [2]unix.CapUserData{{Permitted: uint32(permitted)}, {Permitted: uint32(permitted >> 32)}}
 	p.Call("drop capabilities", unix.SYS_CAPSET, stub.Put(p, unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}), stub.Put(p, sets))
 	p.Call("set no_new_privs", unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1)

@@ -39,6 +39,12 @@ func (e entry) replaced() bool {
 
 // except adds the calls that cover hidden paths, and bind read-only and protected ones on themselves.
 func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
+	for _, name := range slices.Concat(w.spec.Hide, w.spec.ReadOnly) {
+		// By its name it may lie outside every grant, and lead into one.
+		if _, _, err := lookUp(name); errors.Is(err, unix.ELOOP) {
+			return unreachable(name, err)
+		}
+	}
 	hide := map[string]bool{}
 	for _, name := range slices.Concat(w.spec.ReadOnly, protected) {
 		if s.writable(name) {
@@ -74,7 +80,7 @@ func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 		case absent:
 			return &Fault{DenyNotEnforceable, fmt.Sprintf("the denied path %q does not exist, and the workload could create it", name), "create it first, or leave the deny out"}
 		case err != nil:
-			return &Fault{DenyNotEnforceable, fmt.Sprintf("cannot open the denied path %q without following a link: %v", name, err), "deny the real path"}
+			return unreachable(name, err)
 		case !hide[name]:
 			moveTo(p, cloneIn(p, inside(name), mayRead), inside(name))
 		case folder:
@@ -88,6 +94,10 @@ func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 	}
 	fix(p, slices.Sorted(maps.Keys(fixed)))
 	return nil
+}
+
+func unreachable(name string, err error) error {
+	return &Fault{DenyNotEnforceable, fmt.Sprintf("cannot open the denied path %q without following a link: %v", name, err), "deny the real path"}
 }
 
 // unguardedFIFOs finds the FIFOs in read-only folders that lie below a writable one, such as the
@@ -108,10 +118,12 @@ func (s *scope) unguardedFIFOs(hide map[string]bool) (names []string) {
 	for _, folder := range folders {
 		_ = filepath.WalkDir(folder, func(name string, found fs.DirEntry, _ error) error {
 			switch {
-			case found == nil || name == folder:
-			case found.IsDir() && (s.byPath[name] != nil || hide[name]):
-				return fs.SkipDir // it has rights of its own, or none
-			case found.Type() == fs.ModeNamedPipe && s.byPath[name] == nil:
+			case found == nil:
+			case name != folder && (hide[name] || s.byPath[name] != nil && s.writable(name)):
+				if found.IsDir() {
+					return fs.SkipDir // it may be written, or cannot be seen
+				}
+			case found.Type() == fs.ModeNamedPipe:
 				names = append(names, name)
 			}
 			return nil

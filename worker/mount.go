@@ -143,7 +143,7 @@ func (t *tree) shows(name string) bool {
 // there.
 func (t *tree) makePlace(p *stub.Program, name string, folder bool) {
 	switch {
-	case t.shows(name):
+	case t.shows(name) || within(name, "/proc"): // the worker's own /proc has the drivers' entries
 	case folder:
 		t.makeFolder(p, name)
 	default:

@@ -52,7 +52,7 @@ func (c Config) candidates(spec *Spec) []string {
 // stable reports whether no workload can change what name refers to: it is in a base path, and
 // writing one of those takes a red grant.
 func (c Config) stable(name string, writable bool) bool {
-	return !writable && path.IsAbs(name) && path.Clean(name) == name && withinAny(name, c.Base)
+	return !writable && path.IsAbs(name) && path.Clean(name) == name && withinAny(name, c.Base) && !withinAny(name, sourceFolders)
 }
 
 // Resolve finds on the host the file that a worker would run for spec, so that an issuer can pin it.
@@ -157,6 +157,9 @@ func (w *Worker) pin(found func() (string, error), s *scope) error {
 
 	// This run or another could rewrite the file, so a private copy is mounted at its path: a
 	// script's $0 and a binary's $ORIGIN stay right.
+	if info, err := file.Stat(); err != nil || info.Size() > w.maxCopy() {
+		return notExecutable(name, errors.New("its private copy would be larger than both 256 MiB and the memory limit"))
+	}
 	copied, err := w.copyExecutable(file, resolved)
 	if err != nil {
 		return fmt.Errorf("cannot copy the executable: %w", err)
@@ -197,11 +200,15 @@ func (w *Worker) openInMain(name string) (*os.File, string, error) {
 	return file, resolved(), nil
 }
 
+// maxCopy bounds the private copy, which lies in memory that the worker's limit does not count.
+func (w *Worker) maxCopy() int64 { return max(256<<20, w.spec.Limits.Memory) }
+
 // copyExecutable hashes the very bytes that it writes to a tmpfs backstage, and mounts the copy at its path.
 func (w *Worker) copyExecutable(file *os.File, resolved string) (os.FileInfo, error) {
 	const name = backstage + "/executable"
 	var create, cover stub.Program
-	create.Call("mount a tmpfs", unix.SYS_MOUNT, create.Text("tmpfs"), create.Text(backstage), create.Text("tmpfs"), unix.MS_NOSUID|unix.MS_NODEV, create.Text("mode=0"))
+	create.Call("mount a tmpfs", unix.SYS_MOUNT, create.Text("tmpfs"), create.Text(backstage), create.Text("tmpfs"), unix.MS_NOSUID|unix.MS_NODEV,
+		create.Text(fmt.Sprintf("mode=0,size=%d", w.maxCopy())))
 	fd := create.Call("create "+name, unix.SYS_OPENAT, unix.AT_FDCWD, create.Text(name), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o755)
 	create.Return(fd)
 	create.Try(unix.SYS_CLOSE, fd)

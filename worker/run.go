@@ -16,7 +16,7 @@ import (
 const mainPID = 2
 
 // Run releases the request and returns when every process of the worker is dead. Cancelling ctx ends
-// the run. After an error, the workload may have run.
+// the run. After an error the workload may have run, and the outcome has an Ending only if that is known.
 func (w *Worker) Run(ctx context.Context, streams Streams) (Outcome, error) {
 	if w.ran {
 		return Outcome{}, errors.New("a worker runs once")
@@ -31,7 +31,7 @@ func (w *Worker) Run(ctx context.Context, streams Streams) (Outcome, error) {
 	status, usage := reap.Reap(mainPID), stub.Put(&reap, unix.Rusage{})
 	reap.Call("read the usage", unix.SYS_GETRUSAGE, unix.RUSAGE_CHILDREN, usage)
 	w.setDeadline(time.Time{})
-	if err := cmp.Or(w.init.Receive(w.sealed), w.init.Send(&reap)); err != nil {
+	if err := w.init.Send(&reap); err != nil {
 		return Outcome{}, err
 	}
 	defer context.AfterFunc(ctx, w.init.HangUp)() // init then kills all the others
@@ -55,6 +55,7 @@ func (w *Worker) Run(ctx context.Context, streams Streams) (Outcome, error) {
 		err = fmt.Errorf("the worker's init process died: %w", err)
 		end(err)
 	}
+	died := err != nil
 	early := ctx.Err() != nil
 	watchedPeak := stopWatch()
 	outcome := w.outcome(unix.WaitStatus(reap.Result(status)), stub.Get[unix.Rusage](&reap, usage))
@@ -72,7 +73,11 @@ func (w *Worker) Run(ctx context.Context, streams Streams) (Outcome, error) {
 			outcome.Ending = Ending{"cancelled", ExitLimit}
 		}
 	} else {
-		err = cmp.Or(err, <-released)
+		releaseErr := <-released
+		died, err = died || releaseErr != nil, cmp.Or(err, releaseErr)
+	}
+	if died {
+		return Outcome{}, err
 	}
 	return outcome, err
 }
@@ -132,6 +137,9 @@ func (w *Worker) exit(code stub.Arg, complaint string) error {
 // environment is a fixed base under the request's variables. Nothing comes from the host's.
 func (w *Worker) environment() []string {
 	values := map[string]string{"HOME": Home, "LANG": "C.UTF-8", "LOGNAME": "talos", "PATH": w.pool.config.Path, "USER": "talos"}
+	if w.readOnlyTmp {
+		values["TMPDIR"] = "/dev/shm"
+	}
 	if w.spec.TTY {
 		values["TERM"] = "xterm-256color"
 	}

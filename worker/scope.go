@@ -9,7 +9,6 @@ import (
 
 	"github.com/talos/talos/worker/filter"
 	"github.com/talos/talos/worker/stub"
-	"golang.org/x/sys/unix"
 )
 
 // A scope is a Spec's grant, opened on the host. From here on the supervisor goes by descriptors and
@@ -60,16 +59,16 @@ func (s *scope) open(spec *Spec) error {
 	return nil
 }
 
-// topFolders replaces "/" by what lies in it, less what the worker has of its own.
+// topFolders replaces "/" by what lies in it, less links and what the worker has of its own.
 func topFolders(names []string) []string {
 	if !slices.Contains(names, "/") {
 		return names
 	}
-	return slices.DeleteFunc(slices.Concat(names, expand([]string{"/*"})), func(name string) bool {
-		var stat unix.Stat_t
-		link := path.Dir(name) == "/" && unix.Lstat(name, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFLNK
-		return link || slices.Contains([]string{"/", "/dev", "/proc", "/sys", "/tmp", ownFolder}, name)
+	tops := slices.DeleteFunc(expand([]string{"/*"}), func(name string) bool {
+		_, _, err := lookUp(name)
+		return err != nil || slices.Contains([]string{"/dev", "/proc", "/sys", ownFolder}, name)
 	})
+	return slices.DeleteFunc(append(tops, names...), func(name string) bool { return name == "/" })
 }
 
 // around returns the innermost granted mount that holds name, or nil.

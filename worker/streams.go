@@ -66,6 +66,9 @@ func (w *Worker) pump(streams Streams, end func(error)) func(context.Context) (s
 	for stream, to := range []io.Writer{streams.Stdout, streams.Stderr} {
 		go func() {
 			m.carry(stream, w.pipes[1+stream], to, end)
+			if w.spec.TTY && stream == 0 {
+				_ = input.Close() // the master's other descriptor: closing both hangs the terminal up
+			}
 			done <- struct{}{}
 		}()
 	}

@@ -31,14 +31,14 @@ type Worker struct {
 	held       descriptors
 	locks      descriptors
 
-	spec    Spec
-	git     *gitguard.Guard
-	watched []entry
-	execute func(p *stub.Program, argv, env stub.Arg)
-	closed  func() error  // waits until the root is closed
-	sealed  *stub.Program // with which init gives up its privileges
-	ran     bool
-	closing sync.Once
+	spec        Spec
+	git         *gitguard.Guard
+	watched     []entry
+	execute     func(p *stub.Program, argv, env stub.Arg)
+	closed      func() error // waits until the root is closed
+	readOnlyTmp bool         // the host's /tmp is granted for reading
+	ran         bool
+	closing     sync.Once
 }
 
 // Start returns a worker that is ready to run spec. The caller must close it.
@@ -69,6 +69,11 @@ func (pool *Pool) Start(spec Spec) (*Worker, error) {
 }
 
 func (w *Worker) start(s *scope) error {
+	// Anywhere else, a write would land in a private folder and be lost.
+	if name := w.spec.Path; w.spec.Action == WriteFile && (!s.writable(name) || slices.ContainsFunc(w.spec.Hide, func(hidden string) bool { return within(name, hidden) })) {
+		return &Fault{BadGrantPath, fmt.Sprintf("no worker may write %q", name), "name another path"}
+	}
+	w.readOnlyTmp = s.byPath["/tmp"] != nil && !s.writable("/tmp")
 	protected, err := w.protected(s)
 	if err != nil {
 		return err
@@ -89,10 +94,10 @@ func (w *Worker) start(s *scope) error {
 	}
 	// Init needs nothing more. It keeps one capability that is useless in a user namespace, because
 	// the kernel then lets no process without it change init's priority or affinity.
-	w.sealed = new(stub.Program)
-	w.sealed.Call("close descriptors", unix.SYS_CLOSE_RANGE, stub.Channel+1, -1)
-	dropCapabilities(w.sealed, 1<<unix.CAP_WAKE_ALARM)
-	return w.init.Send(w.sealed)
+	var seal stub.Program
+	seal.Call("close descriptors", unix.SYS_CLOSE_RANGE, stub.Channel+1, -1)
+	dropCapabilities(&seal, 1<<unix.CAP_WAKE_ALARM)
+	return w.init.Run(&seal)
 }
 
 // self is the program that supervises, which no workload may replace.

@@ -42,11 +42,7 @@ func attend(call *kernel.Call) (ctx context.Context, restore func()) {
 		if columns, rows, err := term.GetSize(syscall.Stdin); err == nil && rows > 0 {
 			size = worker.Size{Rows: uint16(rows), Columns: uint16(columns)}
 		}
-		select {
-		case <-sizes: // outdated
-		default:
-		}
-		sizes <- size
+		size.SendTo(sizes)
 	}
 	if call.Request.TTY {
 		call.Streams.Sizes = sizes

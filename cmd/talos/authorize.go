@@ -43,10 +43,10 @@ func grantFlags() []cli.Flag {
 // readGrant builds a proposal that has no request yet.
 func readGrant(c *cli.Context) (policy.Proposal, error) {
 	var failure error
-	capabilities := func(flag string, resolve func(string) (string, error)) (parsed policy.Capabilities) {
+	capabilities := func(flag string) (parsed policy.Capabilities) {
 		for _, typed := range c.StringSlice(flag) {
 			capability, err := policy.ParseTyped(typed, func(name string) (string, error) {
-				name, err := resolve(name)
+				name, err := canonical(name)
 				failure = cmp.Or(failure, err) // it has a next step of its own
 				return name, err
 			})
@@ -70,16 +70,11 @@ func readGrant(c *cli.Context) (policy.Proposal, error) {
 	if c.IsSet("pids") && c.Int64("pids") < 1 || c.Int("approvals") < 0 {
 		failure = usage(c, "%s", "--pids must be at least 1, and --approvals at least 0")
 	}
-	// Following a link can only make a deny cover what was meant.
-	anyLinks := func(name string) (string, error) {
-		name, err := absolute(name)
-		return state.RealPath(name), err
-	}
 	proposal := policy.Proposal{
 		Identity: readIdentity(c), Decision: c.String("decision"),
-		Grant:  policy.Grant{Allow: capabilities("allow", canonical), Deny: capabilities("deny", anyLinks)},
+		Grant:  policy.Grant{Allow: capabilities("allow"), Deny: capabilities("deny")},
 		Limits: envelope.Limits{TimeoutMS: duration("timeout").Milliseconds(), MemoryBytes: size("memory"), Pids: c.Int64("pids"), OutputBytes: size("max-output")},
-		TTL:    duration("ttl"), Approvals: c.Int("approvals"), Ref: c.String("ref"), Claims: capabilities("claim", canonical),
+		TTL:    duration("ttl"), Approvals: c.Int("approvals"), Ref: c.String("ref"), Claims: capabilities("claim"),
 	}
 	return proposal, failure
 }

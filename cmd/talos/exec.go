@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/kernel"
@@ -46,12 +47,24 @@ func runCommand() *cli.Command {
 	}
 }
 
-// refuseUsage reports a bad command line as any other refusal: status 125, and in the result file if
-// the flags were read that far.
+// refuseUsage reports a bad command line as any other refusal: status 125, and in the result file,
+// where an earlier ALLOW must not stay. The parser has given up, so it looks for that flag itself.
 func refuseUsage(c *cli.Context, err error, _ bool) error {
 	var out outputs
-	if i := slices.Index(os.Args, "--result"); i >= 0 && i+1 < len(os.Args) && !slices.Contains(os.Args[:i], "--") {
-		out.result, _ = createOutput(os.Args[i+1])
+	var words []string
+	for _, argument := range os.Args {
+		if argument == "--" {
+			break
+		} else if flag, value, joined := strings.Cut(argument, "="); joined && strings.HasPrefix(flag, "-") {
+			words = append(words, flag, value)
+		} else {
+			words = append(words, argument)
+		}
+	}
+	if i := slices.IndexFunc(words, func(word string) bool { return word == "--result" || word == "-result" }); i >= 0 && i+1 < len(words) {
+		if name := words[i+1]; !strings.HasPrefix(name, "--") && !overwrites(name, slices.Delete(words, i, i+2)) {
+			out.result, _ = createOutput(name)
+		}
 	}
 	return out.refuse(usageError(c, err, true))
 }
@@ -161,10 +174,7 @@ func (out *outputs) create(c *cli.Context) error {
 		if name == "" {
 			return nil, nil
 		}
-		if info, err := os.Lstat(name); err == nil && info.Mode().IsRegular() && slices.ContainsFunc(taken, func(other string) bool {
-			otherInfo, err := os.Stat(other)
-			return err == nil && os.SameFile(info, otherInfo)
-		}) {
+		if overwrites(name, taken) {
 			return nil, usage(c, "--%s would overwrite a file that another flag names", flag)
 		}
 		taken = append(taken, name)
@@ -174,6 +184,15 @@ func (out *outputs) create(c *cli.Context) error {
 	out.result, resultErr = create("result")
 	out.evidence, evidenceErr = create("evidence")
 	return cmp.Or(resultErr, evidenceErr)
+}
+
+// overwrites reports whether name is the same file as one of the others.
+func overwrites(name string, others []string) bool {
+	info, err := os.Lstat(name)
+	return err == nil && info.Mode().IsRegular() && slices.ContainsFunc(others, func(other string) bool {
+		otherInfo, err := os.Stat(other)
+		return err == nil && os.SameFile(info, otherInfo)
+	})
 }
 
 func (out *outputs) names() (names []string) {
