@@ -16,7 +16,7 @@ func workerConfig(dir state.Dir, p *policy.Policy) worker.Config {
 	return worker.Config{
 		Base: w.Base, Path: w.Path, ScratchBytes: w.ScratchBytes, UID: w.UID,
 		RequireCgroup: w.RequireCgroup, CgroupParent: w.CgroupParent, MinLandlockABI: w.MinLandlockABI,
-		DigestCache: dir.Path(state.Cache),
+		DigestCache: dir.Path(state.Cache), Baselines: dir.Path(state.Cache) + "/git",
 	}
 }
 

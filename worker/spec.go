@@ -32,6 +32,7 @@ type Config struct {
 	CgroupParent   string
 	MinLandlockABI int
 	DigestCache    string // a folder that no worker can write
+	Baselines      string // a file that no worker can reach; a write grant needs it
 }
 
 // Action says what a worker does.

@@ -114,9 +114,9 @@ func (w *Worker) protected(s *scope) (names []string, err error) {
 	case len(writable) == 0:
 		return nil, nil
 	case w.spec.Action == Command:
-		w.git, err = gitguard.Survey(writable)
+		w.git, err = gitguard.Survey(w.pool.config.Baselines, writable, "")
 	case w.spec.Action == WriteFile:
-		w.git, err = gitguard.SurveyWrite(writable, w.spec.Path)
+		w.git, err = gitguard.Survey(w.pool.config.Baselines, writable, w.spec.Path)
 	default:
 		return nil, nil
 	}
@@ -188,6 +188,7 @@ func (w *Worker) Close() {
 		w.main.Close()
 		w.init.Close()
 		w.locks.close()
+		w.git.Close()
 		w.pool.launcher.busy.Go(func() {
 			for _, pipe := range w.pipes {
 				_ = pipe.Close()

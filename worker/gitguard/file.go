@@ -179,5 +179,7 @@ func (g *Guard) setAside(path string, replacement []byte) {
 		_ = f.Chown(int(old.Uid), int(old.Gid)) // Only root can give a file away.
 		return errors.Join(err, unix.Fchmod(fd, old.Mode&0o777), f.Close())
 	})
-	g.fail(path, err)
+	if !errors.Is(err, unix.ENOENT) { // An overlapping run may have set it aside first.
+		g.fail(path, err)
+	}
 }

@@ -2,7 +2,8 @@
 //
 // One inspection runs twice. Before the run it records everything in the writable folders that Git would obey and
 // that could run code. After the run it sets aside whatever of that kind is not on record. It trusts the list of
-// writable paths and what it finds before the run; any name may be swapped while it looks.
+// writable paths, and what it finds before the run unless another run that is not yet disarmed could have made it.
+// Any name may be swapped while it looks.
 package gitguard
 
 import (
@@ -11,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -22,14 +24,30 @@ import (
 // FlagDisarmed is the flag of a run that left something to set aside.
 const FlagDisarmed = "git_disarmed"
 
+type digest = [sha256.Size]byte
+
+// trust says how far something found before the run is the user's.
+type trust byte
+
+const (
+	dormant trust = iota + 1 // it was not part of a whole repository
+	active
+)
+
 // A Guard remembers what Git would have obeyed before a run. It is not safe for concurrent use.
 type Guard struct {
 	writable []string
-	only     string                     // the one file that the run can replace, or "" if it can change any
-	trees    map[string]*folder         // by outermost writable folder
-	record   map[[sha256.Size]byte]bool // true if it was part of a whole repository
-	tops     []string                   // Git folders of the repositories at the top of a writable folder
+	only     string           // the one file that the run can replace, or "" if it can change any
+	trees    map[string]*tree // by outermost writable folder
+	record   map[digest]trust
+	doubted  map[digest]trust // how far short of active the other baselines hold it, by whatever way it is reached
+	tops     []string         // Git folders of the repositories at the top of a writable folder
 	readOnly map[string]bool
+
+	baselines *os.File
+	line      int64    // where ours is in baselines, or -1
+	others    []*Guard // the baselines that were outstanding at the survey
+	at        []string // the folders of the repository under inspection
 
 	after    bool // the run is over
 	pinning  bool // the repository under inspection belongs in readOnly
@@ -42,23 +60,41 @@ type Guard struct {
 
 // Survey looks at the canonical paths with a write grant before the workload starts.
 // A protected path that is itself listed, or lies in a listed hooks folder, is left alone.
-func Survey(writable []string) (*Guard, error) { return SurveyWrite(writable, "") }
-
-// SurveyWrite is Survey for a run that can only replace the file at path. It walks no tree.
-func SurveyWrite(writable []string, path string) (*Guard, error) {
-	for _, w := range append([]string{cmp.Or(path, "/")}, writable...) {
+// Runs that name the same baselines file, which no workload may reach, do not take each other's work for the user's.
+// If only is not empty, the run can do no more than replace that file, and no tree is walked.
+func Survey(baselines string, writable []string, only string) (*Guard, error) {
+	for _, w := range append([]string{cmp.Or(only, "/")}, writable...) {
 		if !filepath.IsAbs(w) || w != filepath.Clean(w) {
 			return nil, fmt.Errorf("survey Git repositories: %q is not a canonical path", w)
 		}
 	}
-	g := &Guard{
-		writable: slices.Compact(slices.Sorted(slices.Values(writable))), only: path,
-		trees: map[string]*folder{}, record: map[[sha256.Size]byte]bool{}, readOnly: map[string]bool{},
-	}
-	if g.inspect(); g.err != nil {
+	g := newGuard(slices.Compact(slices.Sorted(slices.Values(writable))), only)
+	g.find(func(found []string) {
+		g.fail(baselines, g.join(baselines, func() {
+			g.inspect(found)
+			// Other runs need to know of the user's files that this one is granted by name.
+			if wide := newGuard(outermost(g.writable), only); len(wide.writable) < len(g.writable) {
+				wide.record, wide.doubted, wide.others = g.record, g.doubted, g.others
+				wide.inspect(found)
+			}
+		}))
+	})
+	if g.err != nil {
+		g.Close()
 		return nil, fmt.Errorf("survey Git repositories: %w", g.err)
 	}
 	return g, nil
+}
+
+func newGuard(writable []string, only string) *Guard {
+	return &Guard{
+		writable: writable, only: only, line: -1, trees: map[string]*tree{}, readOnly: map[string]bool{},
+		record: map[digest]trust{}, doubted: map[digest]trust{},
+	}
+}
+
+func outermost(dirs []string) []string {
+	return slices.DeleteFunc(slices.Clone(dirs), func(dir string) bool { return dir != "/" && within(filepath.Dir(dir), dirs...) })
 }
 
 // ReadOnly lists, sorted, the existing symlink-free paths that the worker must bind read-only.
@@ -67,8 +103,9 @@ func (g *Guard) ReadOnly() []string { return slices.Sorted(maps.Keys(g.readOnly)
 // Disarm sets aside what the run planted. Every workload process must be dead.
 // It does all that it can before it returns an error, which means that something dangerous may be left.
 func (g *Guard) Disarm() (flags []string, err error) {
-	g.after, g.disarmed, g.err = true, false, nil
-	if g.inspect(); g.disarmed {
+	defer g.Close()
+	g.after, g.err = true, nil
+	if g.find(g.inspect); g.disarmed {
 		flags = []string{FlagDisarmed}
 	}
 	if g.err != nil {
@@ -77,7 +114,8 @@ func (g *Guard) Disarm() (flags []string, err error) {
 	return flags, err
 }
 
-func (g *Guard) inspect() {
+// find calls use, while they are unlocked, with the folders that may hold a repository.
+func (g *Guard) find(use func(found []string)) {
 	w := walk{g: g}
 	defer w.relock()
 	if g.only == "" {
@@ -90,9 +128,12 @@ func (g *Guard) inspect() {
 		}
 	}
 	slices.Sort(w.found)
-	w.found = slices.Compact(w.found)
+	use(slices.Compact(w.found))
+}
+
+func (g *Guard) inspect(found []string) {
 	for _, top := range []bool{true, false} { // The tops say which of the others are theirs.
-		for _, dir := range w.found {
+		for _, dir := range found {
 			if g.granted(dir) == top {
 				g.candidate(dir)
 			}
@@ -103,11 +144,29 @@ func (g *Guard) inspect() {
 // known reports whether path held this content before the run. Until the run is over it records that it did.
 func (g *Guard) known(path string, content ...string) bool {
 	key := sha256.Sum256(fmt.Appendf(nil, "%q%q", path, content))
-	if !g.after {
-		g.record[key] = g.record[key] || !g.partial
+	level := active
+	if g.partial {
+		level = dormant
 	}
-	whole, ok := g.record[key]
-	return whole || ok && (g.partial || !g.after) // What lay dormant is not the user's once the run has woken it.
+	if g.after {
+		return g.record[key] >= level // What lay dormant is not the user's once the run has woken it.
+	}
+	level = max(level, g.record[key])
+	for _, other := range g.others {
+		if within(filepath.Dir(path), other.writable...) && slices.ContainsFunc(g.at, other.inspects) {
+			g.doubted[key] = max(g.doubted[key], active-other.record[key])
+		}
+	}
+	g.record[key] = min(level, active-g.doubted[key])
+	return true
+}
+
+// inspects reports whether g would have noticed a repository at dir.
+func (g *Guard) inspects(dir string) bool {
+	if g.only == "" {
+		return within(dir, g.writable...)
+	}
+	return g.granted(dir) || within(g.only, dir)
 }
 
 func (g *Guard) pin(path string) {

@@ -78,11 +78,12 @@ func (s scene) survey(named ...string) *Guard {
 	for _, name := range named {
 		writable = append(writable, filepath.Join(s.w, name))
 	}
-	return must(Survey(writable))
+	return must(Survey(s.dir+"/baselines", writable, ""))
 }
 
 func (s scene) disarm(g *Guard, want bool) {
 	s.Helper()
+	defer func() { g.disarmed = false }()
 	if flags, err := g.Disarm(); err != nil || slices.Equal(flags, []string{"git_disarmed"}) != want {
 		s.Fatalf("Disarm() = %v, %v; want a flag: %v", flags, err, want)
 	}
@@ -178,7 +179,7 @@ func TestReadOnlyCoversTheTopRepository(t *testing.T) {
 	}
 	s.sh("rm -rf .git/modules/s/hooks")
 	check(s.survey(), ".git/config .git/config.worktree .git/modules/s/config .git/worktrees/t/commondir h inc real s/.git script t/.git")
-	check(must(Survey([]string{s.w + "/t"})), "t/.git")
+	check(must(Survey(s.dir+"/baselines", []string{s.w + "/t"}, "")), "t/.git")
 }
 
 func TestGrantedByNameIsLeftAlone(t *testing.T) {
@@ -197,7 +198,7 @@ func TestOneWriteIsDisarmed(t *testing.T) {
 	for path, write := range map[string]string{"a/.git/config": "arm", "a/h/pre-commit": "hook", "a/inc": "arm"} {
 		s := newScene(t)
 		s.sh("repo a; git -C a config core.hooksPath h; git -C a config include.path ../inc")
-		g := must(SurveyWrite([]string{s.w}, s.w+"/"+path))
+		g := must(Survey(s.dir+"/baselines", []string{s.w}, s.w+"/"+path))
 		s.sh(write + " " + path)
 		before := s.runsCanary("use a")
 		if s.disarm(g, true); !before || s.runsCanary("use a") {
@@ -232,7 +233,7 @@ func TestDepthHidesNothing(t *testing.T) {
 
 func TestPathsMustBeCanonical(t *testing.T) {
 	for _, path := range []string{"", "a", "/a/", "/a/../b"} {
-		if _, err := Survey([]string{path}); err == nil {
+		if _, err := Survey(t.TempDir()+"/baselines", []string{path}, ""); err == nil {
 			t.Errorf("Survey accepts %q", path)
 		}
 	}
@@ -262,6 +263,69 @@ func TestModesHideNothingFromAnOrdinaryUser(t *testing.T) {
 	}
 }
 
+func TestOverlappingRunsTrustNoMoreThanTheFirst(t *testing.T) {
+	const plant = "hook a/.git/hooks/pre-commit; arm a/.git/config"
+	for _, c := range []struct{ first, only, second, plant string }{
+		{"", "", "", plant}, {"/a", "", "", plant}, {"", "", "/a", plant}, {"/a/.git", "", "", plant},
+		{"", "/a/.git/config", "", "arm a/.git/config"},
+	} {
+		s := newScene(t)
+		s.sh("repo a; git -C a config alias.mine status; repo b; hook b/.git/hooks/pre-commit")
+		if c.only != "" {
+			c.only = s.w + c.only
+		}
+		first := must(Survey(s.dir+"/baselines", []string{s.w + c.first}, c.only))
+		s.sh(c.plant)
+		second := must(Survey(s.dir+"/baselines", []string{s.w + c.second}, ""))
+		s.disarm(first, true)
+		s.sh(c.plant)
+		third := s.survey()
+		s.disarm(second, true)
+		s.sh(c.plant)
+		if s.disarm(third, true); s.runsCanary("use a") || !s.runsCanary("git -C a mine && use b") {
+			t.Errorf("%+v: only the user's own must be left", c)
+		}
+		s.sh(c.plant) // The chain has ended, so this is the user's.
+		s.disarm(s.survey(), false)
+	}
+}
+
+func TestAnOverlapSparesWhatTheOtherRunIsGrantedByName(t *testing.T) {
+	t.Parallel()
+	s := newScene(t)
+	s.sh("repo .; hook .git/hooks/pre-commit; arm .git/config; git config core.hooksPath sub/h; hook sub/h/pre-push")
+	defer s.survey(".git/hooks", ".git/config").Close()
+	defer must(Survey(s.dir+"/baselines", []string{s.w + "/.git/hooks", s.w + "/sub"}, "")).Close()
+	s.disarm(s.survey(), false)
+}
+
+func TestAnEndlessChainReusesItsLines(t *testing.T) {
+	t.Parallel()
+	s := newScene(t)
+	last := s.survey()
+	size := len(must(os.ReadFile(s.dir + "/baselines")))
+	for range 100 {
+		next := must(Survey(s.dir+"/baselines", []string{s.w}, ""))
+		last.Close()
+		last = next
+	}
+	if last.Close(); len(must(os.ReadFile(s.dir+"/baselines"))) > 2*size {
+		t.Fatal("the file grew")
+	}
+}
+
+func TestAKeptTreeHidesNothing(t *testing.T) {
+	t.Parallel()
+	s := newScene(t)
+	s.sh("repo $T/out; arm $T/out/.git/config; mkdir -p a/b/{c,d/e}")
+	for _, run := range []string{"echo gitdir: $T/out/.git >a/b/c/.git", "cp -r $T/out a/b/d/e/f", "arm a/b/d/e/f/.git/config"} {
+		s.disarm(s.survey(), false)
+		g := s.survey()
+		s.sh(run)
+		s.disarm(g, true)
+	}
+}
+
 // grow makes n folders, dir included, five to a parent and with 25 files to every three.
 func grow(b *testing.B, dir string, n int) {
 	for i := range 8 + n%3%2 {
@@ -287,11 +351,17 @@ func Benchmark(b *testing.B) {
 				grow(b, s.w, folders)
 			}
 			g := s.survey()
-			b.Run("Survey", func(b *testing.B) {
-				for b.Loop() {
-					must(Survey([]string{s.w}))
-				}
-			})
+			g.Close()
+			for _, name := range []string{"FirstSurvey", "Survey"} {
+				b.Run(name, func(b *testing.B) {
+					for b.Loop() {
+						if name == "FirstSurvey" {
+							clear(kept[:])
+						}
+						must(Survey(s.dir+"/baselines", []string{s.w}, "")).Close()
+					}
+				})
+			}
 			b.Run("Disarm", func(b *testing.B) {
 				for b.Loop() {
 					must(g.Disarm())

@@ -22,6 +22,7 @@ type repository struct {
 // candidate inspects dir both as a Git folder and as the top of a work tree.
 func (g *Guard) candidate(dir string) {
 	g.repository(dir, dir)
+	g.at = []string{dir}
 	dot, ok := g.resolve(dir, ".git")
 	if !ok {
 		return
@@ -85,11 +86,12 @@ func (g *Guard) repository(dir, from string) {
 	}
 	g.pinning = !g.after && (g.granted(from) || g.granted(dir) || within(dir, g.tops...))
 	common := dir
+	g.at = []string{from, dir}
 	if f, ok := g.resolve(dir, "commondir"); ok && !isDir(&f.stat) {
 		g.pin(f.path)
 		linked := func(main string) bool { return filepath.Dir(dir) == main+"/worktrees" && g.isGitDir(main) }
 		if main, ok := g.pointer(f, dir, "", linked); ok {
-			common = main
+			common, g.at = main, append(g.at, main)
 		}
 	}
 	if g.pinning && g.granted(from) {

@@ -2,6 +2,8 @@ package gitguard
 
 import (
 	"bytes"
+	"cmp"
+	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"path/filepath"
@@ -18,6 +20,8 @@ const (
 	maxPath     = 16 << 10 // A folder is opened by its path, so the cost of a chain grows with the square of its depth.
 	soloFolders = 64       // A smaller tree is done before a second thread wakes.
 	maxThreads  = 8
+	maxPrefix   = 256     // Past this, opening a folder costs less than naming it in each look-up.
+	maxKept     = 100_000 // folders in a tree, of about 100 bytes each
 )
 
 // A folder is what a walk remembers of one. While ino and ctime stand, so do its entries.
@@ -29,10 +33,21 @@ type folder struct {
 	children []*folder // sorted by name
 }
 
+// A tree is the last walk of a writable folder. Any run may use and update it.
+type tree struct {
+	sync.Mutex
+	folder
+}
+
+// kept lets a resident process start from its last walks. A root takes the place of any other with the same hash.
+var kept [8]atomic.Pointer[tree]
+
 // A walk finds the folders that may be a Git folder or the top of a work tree.
 type walk struct {
 	g       *Guard
 	start   unix.Timespec
+	root    string
+	rootFD  int
 	dev     uint64 // the device whose ctime and nlink are reliable, or 0
 	folders atomic.Int64
 	threads atomic.Int64
@@ -46,13 +61,14 @@ type walk struct {
 func (w *walk) all() {
 	g := w.g
 	g.fail("clock", unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &w.start))
-	for i, root := range g.writable {
-		if within(root, g.writable[:i]...) {
-			continue
+	for _, root := range outermost(g.writable) {
+		place := &kept[sha256.Sum256([]byte(root))[0]%byte(len(kept))]
+		t := cmp.Or(g.trees[root], place.Load())
+		if t == nil || t.name != root {
+			t = &tree{folder: folder{name: root}}
 		}
-		if g.trees[root] == nil {
-			g.trees[root] = &folder{}
-		}
+		g.trees[root] = t
+		t.Lock()
 		g.seen(root, with(root, func(fd int, st *unix.Stat_t) error {
 			var fs unix.Statfs_t
 			err := unix.Fstatfs(fd, &fs)
@@ -60,25 +76,32 @@ func (w *walk) all() {
 			case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.OVERLAYFS_SUPER_MAGIC:
 				w.dev = st.Dev
 			}
-			if isDir(st) {
-				w.visit(root, g.trees[root], st)
+			if w.root, w.rootFD = root, fd; isDir(st) {
+				w.visit(root, &t.folder, st)
 			}
+			w.threads.Add(-1) // Another thread may take our place while we wait.
+			w.wg.Wait()
+			w.threads.Add(1)
 			return err
 		}))
-		w.threads.Add(-1) // Another thread may take our place while we wait.
-		w.wg.Wait()
-		w.threads.Add(1)
+		t.Unlock()
+		if place.Store(t); w.folders.Swap(0) > maxKept {
+			place.Store(nil)
+		}
 	}
 }
 
-// refresh reports whether f must be read again, and notes st for the next walk. A change in the current tick of the
+// stands reports whether what f remembers is still true.
+func (w *walk) stands(f *folder, st *unix.Stat_t) bool {
+	return f.ino != 0 && f.ino == st.Ino && f.ctime == st.Ctim && st.Dev == w.dev
+}
+
+// note remembers st for the next walk. A change in the current tick of the
 // kernel's clock may leave ctime as it is, so only an older one, with nanoseconds, is proof.
-func (w *walk) refresh(f *folder, st *unix.Stat_t) (stale bool) {
-	stale = f.ino == 0 || f.ino != st.Ino || f.ctime != st.Ctim || st.Dev != w.dev
+func (w *walk) note(f *folder, st *unix.Stat_t) {
 	if f.ino, f.ctime = 0, st.Ctim; st.Ctim.Nsec != 0 && st.Ctim.Nano() < w.start.Nano() {
 		f.ino = st.Ino
 	}
-	return stale
 }
 
 func (w *walk) visit(path string, f *folder, st *unix.Stat_t) {
@@ -97,25 +120,33 @@ func (w *walk) visit(path string, f *folder, st *unix.Stat_t) {
 			return unix.Chmod(procPath(fd), st.Mode|0o500)
 		}))
 	}
-	fd, err := open(path, unix.O_DIRECTORY)
-	if !w.g.seen(path, err) {
-		if errors.Is(err, unix.EACCES) && unix.Access(path, unix.W_OK|unix.X_OK) == nil {
-			w.g.fail(path, err) // Another user's drop box.
+	// An unchanged folder is not even opened. A link swapped in can mislead these look-ups, but only while its run
+	// lives, and nothing is remembered from them.
+	fd, prefix := w.rootFD, strings.TrimPrefix(path[len(w.root):]+"/", "/")
+	opened := !w.stands(f, st) || len(prefix) > maxPrefix
+	if opened {
+		var err error
+		if fd, err = open(path, unix.O_DIRECTORY); !w.g.seen(path, err) {
+			if errors.Is(err, unix.EACCES) && unix.Access(path, unix.W_OK|unix.X_OK) == nil {
+				w.g.fail(path, err) // Another user's drop box.
+			}
+			return
 		}
-		return
-	}
-	if w.refresh(f, st) && !w.g.seen(path, f.list(fd)) {
-		f.ino = 0
+		// The path may lead to another folder by now.
+		if prefix, f.ino = "", 0; w.g.seen(path, unix.Fstat(fd, st)) && w.g.seen(path, f.list(fd)) {
+			w.note(f, st)
+		}
 	}
 	w.report(f, path, "")
 	var inner []func()
 	for _, c := range f.children {
 		var st unix.Stat_t
-		if err := unix.Fstatat(fd, c.name, &st, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+		if err := unix.Fstatat(fd, prefix+c.name, &st, unix.AT_SYMLINK_NOFOLLOW); err != nil {
 			w.g.seen(path, err)
-		} else if isDir(&st) && st.Nlink == 2 && st.Dev == w.dev && !locked(&st, 0o500) {
+		} else if isDir(&st) && st.Nlink == 2 && st.Dev == w.dev && !locked(&st, 0o500) && (opened || w.stands(c, &st)) {
 			// Two links mean no subfolders, and two look-ups cost less than a listing.
-			if w.refresh(c, &st) {
+			if !w.stands(c, &st) {
+				w.note(c, &st)
 				c.marked, c.children = mayExist(fd, c.name+"/.git") || mayExist(fd, c.name+"/HEAD"), nil
 			}
 			w.report(c, path, c.name)
@@ -123,7 +154,9 @@ func (w *walk) visit(path string, f *folder, st *unix.Stat_t) {
 			inner = append(inner, func() { w.visit(strings.TrimSuffix(path, "/")+"/"+c.name, c, &st) })
 		}
 	}
-	closeFD(fd) // Depth must not use up descriptors.
+	if opened {
+		closeFD(fd) // Depth must not use up descriptors.
+	}
 	large := w.folders.Add(int64(len(f.children))) > soloFolders
 	for i, visit := range inner {
 		if large && i+1 < len(inner) && w.threads.Load()+1 < int64(min(runtime.NumCPU(), maxThreads)) {
