@@ -7,7 +7,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -19,9 +18,9 @@ import (
 const (
 	maxPath     = 16 << 10 // A folder is opened by its path, so the cost of a chain grows with the square of its depth.
 	soloFolders = 64       // A smaller tree is done before a second thread wakes.
-	maxThreads  = 8
-	maxPrefix   = 256     // Past this, opening a folder costs less than naming it in each look-up.
-	maxKept     = 100_000 // folders in a tree, of about 100 bytes each
+	maxTasks    = 16       // More than the cores: most subtrees are done before a thread that found no work wakes again.
+	maxPrefix   = 256      // Past this, opening a folder costs less than naming it in each look-up.
+	maxKept     = 100_000  // folders in a tree, of about 100 bytes each
 )
 
 // A folder is what a walk remembers of one. While ino and ctime stand, so do its entries.
@@ -50,7 +49,7 @@ type walk struct {
 	rootFD  int
 	dev     uint64 // the device whose ctime and nlink are reliable, or 0
 	folders atomic.Int64
-	threads atomic.Int64
+	tasks   atomic.Int64
 	wg      sync.WaitGroup
 
 	mu       sync.Mutex
@@ -79,9 +78,7 @@ func (w *walk) all() {
 			if w.root, w.rootFD = root, fd; isDir(st) {
 				w.visit(root, &t.folder, st)
 			}
-			w.threads.Add(-1) // Another thread may take our place while we wait.
 			w.wg.Wait()
-			w.threads.Add(1)
 			return err
 		}))
 		t.Unlock()
@@ -159,9 +156,9 @@ func (w *walk) visit(path string, f *folder, st *unix.Stat_t) {
 	}
 	large := w.folders.Add(int64(len(f.children))) > soloFolders
 	for i, visit := range inner {
-		if large && i+1 < len(inner) && w.threads.Load()+1 < int64(min(runtime.NumCPU(), maxThreads)) {
-			w.threads.Add(1)
-			w.wg.Go(func() { visit(); w.threads.Add(-1) })
+		if large && i+1 < len(inner) && w.tasks.Load() < maxTasks {
+			w.tasks.Add(1)
+			w.wg.Go(func() { visit(); w.tasks.Add(-1) })
 		} else {
 			visit()
 		}
