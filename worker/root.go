@@ -86,8 +86,7 @@ func setAttributes(p *stub.Program, flags stub.Arg, attr unix.MountAttr) {
 	p.Call("restrict the root", unix.SYS_MOUNT_SETATTR, unix.AT_FDCWD, p.Text("."), flags, stub.Put(p, attr), unix.MOUNT_ATTR_SIZE_VER0)
 }
 
-// closeRoot adds the calls that make the root read-only, and drop the host's tree.
+// closeRoot adds the call that drops the host's tree.
 func closeRoot(p *stub.Program) {
-	setAttributes(p, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
 	p.Call("drop the host's tree", unix.SYS_UMOUNT2, p.Text(hostTree), unix.MNT_DETACH)
 }
