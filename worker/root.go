@@ -86,6 +86,12 @@ func setAttributes(p *stub.Program, flags stub.Arg, attr unix.MountAttr) {
 	p.Call("restrict the root", unix.SYS_MOUNT_SETATTR, unix.AT_FDCWD, p.Text("."), flags, stub.Put(p, attr), unix.MOUNT_ATTR_SIZE_VER0)
 }
 
+// freezeRoot adds the call that makes the root read-only. It must come before main looks at anything:
+// while main updates a link's access time, the kernel answers EBUSY.
+func freezeRoot(p *stub.Program) {
+	setAttributes(p, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+}
+
 // closeRoot adds the call that drops the host's tree.
 func closeRoot(p *stub.Program) {
 	p.Call("drop the host's tree", unix.SYS_UMOUNT2, p.Text(hostTree), unix.MNT_DETACH)

@@ -105,7 +105,6 @@ func (w *Worker) apply(s *scope, protected []string) error {
 	if err := cmp.Or(w.attachNodes(p, s), w.except(p, s, protected)); err != nil {
 		return err
 	}
-	// Before main looks at anything: while it updates a link's access time, this would be EBUSY.
-	setAttributes(p, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+	freezeRoot(p)
 	return w.init.Run(p)
 }
