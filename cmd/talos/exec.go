@@ -85,7 +85,6 @@ func execute(c *cli.Context, initialise bool, complete callMaker) error {
 	}
 	k := kernel.OpenWith(launcher, dir)
 	defer k.Shutdown()
-	_, _ = k.Export() // reading the policy starts the worker, which takes longest
 
 	call, requestErr := newCall(c)
 	if err = cmp.Or(out.create(c), requestErr); err == nil {

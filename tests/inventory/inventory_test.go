@@ -82,7 +82,8 @@ func TestCoverageIsGeneratedFromTheInventory(t *testing.T) {
 	}
 }
 
-func TestEachControlHasChecksThatExist(t *testing.T) {
+// checks returns the ids of the selftest and the names of the Go tests.
+func checks(t *testing.T) []string {
 	known := selftest.IDs()
 	for name, file := range sources(t) {
 		for _, declaration := range file.Decls {
@@ -91,6 +92,26 @@ func TestEachControlHasChecksThatExist(t *testing.T) {
 			}
 		}
 	}
+	return known
+}
+
+func TestTheThreatModelNamesChecksThatExist(t *testing.T) {
+	known := checks(t)
+	rows := regexp.MustCompile(`(?m)^\| T\d+ \|.*`).FindAllString(rig.Read(t, root+"THREAT_MODEL.md"), -1)
+	if len(rows) != 17 {
+		t.Fatalf("%d threats", len(rows))
+	}
+	for _, row := range rows {
+		for check := range strings.SplitSeq(strings.Split(row, "|")[5], ",") {
+			if check = strings.Trim(check, " `"); !slices.Contains(known, check) {
+				t.Errorf("%.5s names the check %q, which does not exist", row, check)
+			}
+		}
+	}
+}
+
+func TestEachControlHasChecksThatExist(t *testing.T) {
+	known := checks(t)
 	for _, e := range entries(t) {
 		sound := map[string]bool{"governed": len(e.Checks) > 0 && e.Residual == "", "partial": len(e.Checks) > 0 && e.Residual != "", "ungoverned": true}
 		if !sound[e.Status] || e.Control == "" || !slices.ContainsFunc(kinds, func(kind [2]string) bool { return kind[0] == e.Kind }) {

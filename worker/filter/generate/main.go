@@ -56,29 +56,36 @@ func generate(name string, architecture seccomp.ScmpArch, audit uint32) error {
 	return errors.Join(err, write(name+".bpf", program, compiler.ExportBPF), write(name+".txt", listing, compiler.ExportPFC))
 }
 
-// ranges allows the plain calls by runs of numbers, and leaves the rest to what follows. libseccomp
-// would test them one by one, and the kernel compiles the program again for every worker.
+// ranges allows the plain calls by a binary search over runs of numbers, and leaves the rest to what
+// follows. libseccomp would test them one by one, and for every worker the kernel compiles the program
+// and then tries it on every call.
 func ranges(calls map[uint32]string, audit uint32) (code []unix.SockFilter, listing []byte) {
 	const load, test = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_K
-	var runs [][2]uint32
+	var edges []uint32 // a number is allowed if an odd count of these is at or below it
 	listing = []byte("# Always allowed:\n")
 	for _, number := range slices.Sorted(maps.Keys(calls)) {
-		if len(runs) == 0 || runs[len(runs)-1][1] != number-1 {
-			runs = append(runs, [2]uint32{number})
+		if calls[number-1] == "" {
+			edges = append(edges, number)
 		}
-		runs[len(runs)-1][1] = number
+		if calls[number+1] == "" {
+			edges = append(edges, number+1)
+		}
 		listing = fmt.Appendf(listing, "%d %s\n", number, calls[number])
 	}
-	left := uint8(2 * len(runs)) // instructions before the one that allows
-	code = []unix.SockFilter{{Code: load, K: 4}, {Code: test | unix.BPF_JEQ, K: audit, Jf: left + 2}, {Code: load, K: 0}}
-	for _, run := range runs {
-		left -= 2
-		above := unix.SockFilter{Code: test | unix.BPF_JGT, K: run[1], Jf: left}
-		if left == 0 {
-			above.Jt = 1
+	allow := 3 + len(edges) // where that instruction will be; each edge takes one test
+	code = []unix.SockFilter{{Code: load, K: 4}, {Code: test | unix.BPF_JEQ, K: audit, Jf: uint8(allow - 1)}, {Code: load, K: 0}}
+	var search func(from, to int) (start int)
+	search = func(from, to int) int {
+		if from == to {
+			return allow + 1 - from%2
 		}
-		code = append(code, unix.SockFilter{Code: test | unix.BPF_JGE, K: run[0], Jf: left + 2}, above)
+		at, middle := len(code), (from+to)/2
+		code = append(code, unix.SockFilter{})
+		below, above := search(from, middle), search(middle+1, to)
+		code[at] = unix.SockFilter{Code: test | unix.BPF_JGE, K: edges[middle], Jt: uint8(above - at - 1), Jf: uint8(below - at - 1)}
+		return at
 	}
+	search(0, len(edges))
 	return append(code, unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW}), listing
 }
 
