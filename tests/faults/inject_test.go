@@ -49,15 +49,15 @@ func TestFailureOfEachWriteAndSyncGivesNoSecondRun(t *testing.T) {
 	if err := exec.Command("strace", "-o", os.DevNull, "true").Run(); err != nil {
 		t.Skip("NOT_RUN: strace does not work here:", err)
 	}
-	commit := []string{"pwrite64 ledger.db-wal", "fsync ledger.db-wal", "write ledger.mark"}
+	commit := []string{"pwrite64 ledger.db-wal", "/^f(data)?sync$ ledger.db-wal", "write ledger.mark"}
 	for _, c := range []struct {
 		name  string
 		phase phase
 		wal   int64    // bytes: past 100 pages, the next commit first folds the WAL into the database
 		calls []string // each with its file, or on any
 	}{
-		{"consumption", fromTheStart, 1, slices.Concat(commit, []string{"ftruncate ledger.db-shm", "pwrite64 ledger.db-shm", "fsync ."})},
-		{"consumption that folds the WAL", fromTheStart, 100*4120 + 32, slices.Concat(commit, []string{"pwrite64 ledger.db", "fsync ledger.db"})},
+		{"consumption", fromTheStart, 1, slices.Concat(commit, []string{"ftruncate ledger.db-shm", "pwrite64 ledger.db-shm", "/^f(data)?sync$ ."})},
+		{"consumption that folds the WAL", fromTheStart, 100*4120 + 32, slices.Concat(commit, []string{"pwrite64 ledger.db", "/^f(data)?sync$ ledger.db"})},
 		{"verdict", afterTheRun, 1, slices.Concat(commit, []string{"write", "/^rename"})},
 	} {
 		t.Run(c.name, func(t *testing.T) {
