@@ -48,9 +48,9 @@ type Request struct {
 	TTY   bool              `json:"tty,omitzero"`
 	Input []byte            `json:"-"` // travels beside the request
 
-	Path          string `json:"path,omitzero"`
-	Content       string `json:"content,omitzero"`
-	ContentBase64 Base64 `json:"content_base64,omitzero"`
+	Path          string  `json:"path,omitzero"`
+	Content       *string `json:"content,omitzero"`
+	ContentBase64 Base64  `json:"content_base64,omitzero"`
 }
 
 // ParseRequest reads a request file. Check it once its Input is set.
@@ -77,10 +77,10 @@ func (r Request) Filled() Request {
 
 // Data returns what a write_file request writes.
 func (r Request) Data() []byte {
-	if r.ContentBase64 != nil {
-		return r.ContentBase64
+	if r.Content != nil {
+		return []byte(*r.Content)
 	}
-	return []byte(r.Content)
+	return r.ContentBase64
 }
 
 // Check refuses a request that is ambiguous, too large, or that no kernel would run.
@@ -92,7 +92,7 @@ func (r Request) Check() error {
 }
 
 func (r Request) check() error {
-	hasContent := r.Content != "" || r.ContentBase64 != nil
+	hasContent := r.Content != nil || r.ContentBase64 != nil
 	switch r.Kind {
 	case KindArgv:
 		return firstError(require(r.Path == "" && !hasContent, `"path" and "content" need a "kind": read_file, write_file or list_dir`), r.checkCommand())
@@ -100,8 +100,9 @@ func (r Request) check() error {
 		return firstError(
 			require(len(r.Argv)+len(r.Env)+len(r.Cwd)+len(r.Input) == 0 && r.Stdin == StdinNone && !r.TTY, "a file action takes no argv, cwd, env, stdin or tty"),
 			require(r.Kind == KindWriteFile || !hasContent, "only write_file takes content"),
-			require(r.Content == "" || r.ContentBase64 == nil, `give "content" or "content_base64", not both`),
-			require(len(r.Content)+len(r.ContentBase64) <= MaxInputSize, "the content is larger than 64 MiB"),
+			require(r.Kind != KindWriteFile || hasContent, `write_file needs content; "content": "" empties the file`),
+			require(r.Content == nil || r.ContentBase64 == nil, `give "content" or "content_base64", not both`),
+			require(len(r.Data()) <= MaxInputSize, "the content is larger than 64 MiB"),
 			CheckPath("path", r.Path))
 	default:
 		return fmt.Errorf("unknown kind %s: use argv, read_file, write_file or list_dir", Quote(string(r.Kind)))

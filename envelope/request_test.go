@@ -21,7 +21,7 @@ func TestEveryPartOfARequestChangesItsDigest(t *testing.T) {
 		{Argv: argv, Env: map[string]string{"A": ""}}, {Argv: argv, Env: map[string]string{"A": "1"}}, {Argv: argv, Env: map[string]string{"B": "1"}},
 		{Argv: argv, Stdin: StdinStream}, {Argv: argv, TTY: true}, {Argv: argv, Stdin: StdinPinned}, {Argv: argv, Stdin: StdinPinned, Input: []byte("1")},
 		{Kind: KindReadFile, Path: "/a"}, {Kind: KindReadFile, Path: "/b"}, {Kind: KindListDir, Path: "/a"}, {Kind: KindWriteFile, Path: "/a"},
-		{Kind: KindWriteFile, Path: "/a", Content: "1"}, {Kind: KindWriteFile, Path: "/a", ContentBase64: Base64("2")},
+		{Kind: KindWriteFile, Path: "/a", Content: new("1")}, {Kind: KindWriteFile, Path: "/a", ContentBase64: Base64("2")},
 	}
 	for i, r := range requests {
 		p := payload()
@@ -53,7 +53,7 @@ func TestPublicFormHoldsNoSecret(t *testing.T) {
 	const secret = "hunter2"
 	for _, r := range []Request{
 		{Argv: []string{"a", "--token", secret, "password=" + secret}, Env: map[string]string{"A": secret}, Stdin: StdinPinned, Input: []byte(secret)},
-		{Kind: KindWriteFile, Path: "/a", Content: secret},
+		{Kind: KindWriteFile, Path: "/a", Content: new(secret)},
 	} {
 		public := must(Canonical(must(r.Public(nonce))))
 		if bytes.Contains(public, []byte(secret)) || bytes.Contains(public, []byte(Sum([]byte(secret)))) || bytes.Equal(public, must(Canonical(must(r.Public(NewID()))))) {

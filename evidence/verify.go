@@ -98,6 +98,8 @@ func (a *audit) openBundle(file []byte) (bundle bundleFile, host policy.Root, ba
 	switch {
 	case err != nil:
 		return bundleFile{}, host, fail(Unreadable, "it is not a bundle: "+err.Error())
+	case bundle.PayloadType == envelope.PayloadType:
+		return bundleFile{}, host, fail(Unreadable, "it is an envelope, not a bundle")
 	case len(bundle.Signatures) == 0:
 		return bundleFile{}, host, fail(NotRun, "it is not signed")
 	}

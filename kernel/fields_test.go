@@ -103,7 +103,7 @@ func TestChangingAnyPartOfTheRequestIsRefused(t *testing.T) {
 		"TTY":           {command, []reflect.Value{of(true)}},
 		"Input":         {newScene(0).Request, []reflect.Value{of([]byte("inpuT")), of([]byte{})}},
 		"Path":          {file, []reflect.Value{of("/srv/app/other")}},
-		"Content":       {file, []reflect.Value{of("text")}},
+		"Content":       {file, []reflect.Value{of(new("text"))}},
 		"ContentBase64": {file, []reflect.Value{of(envelope.Base64{0})}},
 	}
 	walk(t, reflect.TypeFor[envelope.Request](), slices.Sorted(maps.Keys(changes)), func(t *testing.T, name string, index []int) {

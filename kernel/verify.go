@@ -141,9 +141,15 @@ func checkApprovals(f *Finding, in *Input) error {
 		}
 	}
 	if f.approvers, f.approvals = approvers, approvals; len(approvers) < f.terms.Approvals {
+		what := "the envelope"
+		for _, c := range f.terms.Grant.Allow {
+			if in.Host.Policy.ApprovalsFor(policy.Grant{Allow: policy.Capabilities{c}}, in.Host.Home) > len(approvers) {
+				what = fmt.Sprintf("the %s capability %s", in.Host.Policy.Risk(c, in.Host.Home), envelope.Quote(c.String()))
+			}
+		}
 		return envelope.Refuse(envelope.ApprovalRequired,
-			fmt.Sprintf("this %s grant needs approval by %d trusted approver(s), and has %d", f.terms.Tier, f.terms.Approvals, len(approvers)),
-			"narrow it, or get one with `talos approve` (--approve-with for `run`) from a key added by `talos trust add --role approver`")
+			fmt.Sprintf("%s needs approval by %d trusted approver(s), and has %d", what, f.terms.Approvals, len(approvers)),
+			"get one with `talos approve` (--approve-with for `run`) from a key added by `talos trust add --role approver`")
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -136,7 +137,11 @@ func (p *Policy) checkInside(request envelope.PublicRequest, g Grant) error {
 	switch request.Kind {
 	case envelope.KindReadFile, envelope.KindListDir:
 	case envelope.KindWriteFile:
+		// It replaces the file, which takes the right to write its folder.
 		needed.Name = FSWrite
+		if folder := (Capability{Name: FSWrite, Target: path.Dir(request.Path)}); !g.Allow.Covers(folder) {
+			what, needed = "the folder that write_file needs,", folder
+		}
 	case envelope.KindArgv:
 		if p.inEveryWorker(request.Cwd) {
 			return nil

@@ -85,7 +85,7 @@ func newPolicy(d document) (*Policy, error) {
 }
 
 func errPolicy(err error) error {
-	return envelope.Refuse(envelope.BadPolicy, "the policy is not valid: "+envelope.Escape(err.Error()), "correct it as docs/policy.md describes")
+	return envelope.Refuse(envelope.BadPolicy, "the policy is not valid: "+envelope.Escape(err.Error()), "correct policy.toml in the state folder, as docs/policy.md describes")
 }
 
 // JSON returns the policy's value in canonical JSON.

@@ -111,7 +111,7 @@ func (t *Trust) Add(root Root) error {
 	}
 	next := Trust{Format: Format, Keys: append(slices.Clip(t.Keys), root)}
 	if err := next.check(); err != nil {
-		return envelope.Refuse(envelope.BadInput, err.Error(), "give each name and role its own key, made with `ssh-keygen -t ed25519`")
+		return envelope.Refuse(envelope.BadInput, err.Error(), "the roles are issuer, approver and evidence, and each name and role needs its own key (`ssh-keygen -t ed25519`)")
 	}
 	*t = next
 	return nil

@@ -8,6 +8,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/talos/talos/worker/stub"
 	"golang.org/x/sys/unix"
@@ -41,8 +42,11 @@ func (e entry) replaced() bool {
 func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 	for _, name := range slices.Concat(w.spec.Hide, w.spec.ReadOnly) {
 		// By its name it may lie outside every grant, and lead into one.
-		if _, _, err := lookUp(name); errors.Is(err, unix.ELOOP) {
+		switch _, _, err := lookUp(name); {
+		case errors.Is(err, unix.ELOOP):
 			return unreachable(name, err)
+		case err != nil && strings.ContainsAny(name, "*?[{"):
+			return &Fault{DenyNotEnforceable, fmt.Sprintf("the denied path %q does not exist, and is not taken as a pattern", name), "deny each file or folder by its name"}
 		}
 	}
 	hide := map[string]bool{}
@@ -76,6 +80,7 @@ func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 		w.watched = append(w.watched, e)
 		switch absent := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR); {
 		case absent && !s.writable(name):
+			w.flags = []string{"deny_absent"} // it may be misspelt
 			continue
 		case absent:
 			return &Fault{DenyNotEnforceable, fmt.Sprintf("the denied path %q does not exist, and the workload could create it", name), "create it first, or leave the deny out"}

@@ -126,7 +126,11 @@ func (w *Worker) search(p *stub.Program) func() (string, error) {
 }
 
 func notFound(spec *Spec) error {
-	return &Fault{CommandNotFound, fmt.Sprintf("command not found in the worker: %.200q", spec.Argv[0]), "check its name, or grant fs.read of its folder and give its path"}
+	next := "check its name, or grant fs.read of its folder and give its path"
+	if spec.Cwd == "" && strings.Index(spec.Argv[0], "/") > 0 {
+		next = "the cwd is the worker's empty home: pass --cwd with a granted folder"
+	}
+	return &Fault{CommandNotFound, fmt.Sprintf("command not found in the worker: %.200q", spec.Argv[0]), next}
 }
 
 func notExecutable(name string, err error) error {

@@ -87,6 +87,7 @@ func (w *Worker) outcome(status unix.WaitStatus, usage unix.Rusage) Outcome {
 		Ending:     Ending{"exit", status.ExitStatus()},
 		CPU:        time.Duration(usage.Utime.Nano() + usage.Stime.Nano()),
 		PeakMemory: usage.Maxrss << 10,
+		Flags:      w.flags,
 	}
 	if status.Signaled() {
 		outcome.Ending = Ending{"signal", 128 + int(status.Signal())}
@@ -94,7 +95,7 @@ func (w *Worker) outcome(status unix.WaitStatus, usage unix.Rusage) Outcome {
 	if w.group != nil {
 		outcome.PeakMemory = cmp.Or(w.group.PeakMemory(), outcome.PeakMemory)
 		if w.group.OutOfPids() {
-			outcome.Flags = []string{"pids_limit"}
+			outcome.Flags = append(outcome.Flags, "pids_limit")
 		}
 	}
 	return outcome
@@ -118,7 +119,7 @@ func (w *Worker) release() error {
 	case !failed:
 		return err
 	case errno == unix.ENOENT:
-		return w.exit(127, fmt.Sprintf("cannot run %q: its interpreter or loader is not in the worker; grant fs.read of it", w.Executable.Path))
+		return w.exit(127, fmt.Sprintf("cannot run %q: its interpreter or loader is not in the worker; grant fs.read of it, or save the script without CRLF", w.Executable.Path))
 	}
 	return w.exit(126, fmt.Sprintf("cannot run %q: %v", w.Executable.Path, errno))
 }

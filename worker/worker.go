@@ -33,6 +33,7 @@ type Worker struct {
 
 	spec        Spec
 	git         *gitguard.Guard
+	flags       []string
 	watched     []entry
 	execute     func(p *stub.Program, argv, env stub.Arg)
 	closed      func() error // waits until the root is closed
@@ -162,7 +163,7 @@ func (w *Worker) confine(s *scope) error {
 		}
 	}
 	if limited != nil {
-		return &Fault{HostUnsupported, "the limits cannot be enforced: " + limited.Error(), "raise them, or run `talos doctor`"}
+		return &Fault{HostUnsupported, "the limits cannot be enforced: " + limited.Error(), "raise --memory if it is tiny (512 is bytes, 512MiB is not), or run `talos doctor`"}
 	}
 	if errno := unix.Errno(-p.Result(entered)); errno != 0 {
 		return &Fault{BadGrantPath, fmt.Sprintf("cannot enter the cwd %q: %v", cwd, errno), "name a granted folder that exists"}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/policy"
@@ -57,7 +58,7 @@ func approve(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	return writeOutput(c.String("output"), approval)
+	return writeOutput(c, "output", approval)
 }
 
 // approvalText returns what approvers sign, once the envelope has proved to cover the request.
@@ -65,6 +66,9 @@ func approvalText(file []byte, trust policy.Trust, request envelope.Request) ([]
 	opened, err := envelope.Open(file, trust.Issuers())
 	if err != nil {
 		return nil, envelope.PublicRequest{}, err
+	}
+	if time.Now().UnixMilli() >= opened.Payload().ExpiresAt {
+		return nil, envelope.PublicRequest{}, envelope.Refuse(envelope.Expired, "the envelope has expired", "authorize the operation again")
 	}
 	public, err := opened.Covers(request)
 	if err != nil {

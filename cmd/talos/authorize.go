@@ -114,16 +114,16 @@ func authorize(c *cli.Context, dir state.Dir) error {
 	if err != nil {
 		return err
 	}
-	if name := c.String("approval-text"); name != "" {
+	if c.IsSet("approval-text") {
 		text, _, err := approvalText(file, host.Trust, request)
 		if err != nil {
 			return err
 		}
-		if err := writeOutput(name, text); err != nil {
+		if err := writeOutput(c, "approval-text", text); err != nil {
 			return err
 		}
 	}
-	return writeOutput(c.String("output"), file)
+	return writeOutput(c, "output", file)
 }
 
 func namesHome(c *cli.Context) bool {

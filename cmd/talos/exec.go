@@ -167,31 +167,16 @@ func currentFolder(grant policy.Grant, dir state.Dir) string {
 type outputs struct{ result, evidence *os.File }
 
 func (out *outputs) create(c *cli.Context) error {
-	taken := slices.Concat(c.StringSlice("approval"), c.StringSlice("approve-with"), []string{c.String("envelope"), c.String("request"), c.String("stdin")})
 	create := func(flag string) (*os.File, error) {
-		name := c.String(flag)
-		if name == "" {
+		if c.String(flag) == "" {
 			return nil, nil
 		}
-		if overwrites(name, taken) {
-			return nil, usage(c, "--%s would overwrite a file that another flag names", flag)
-		}
-		taken = append(taken, name)
-		return createOutput(name)
+		return createFor(c, flag)
 	}
 	var resultErr, evidenceErr error
 	out.result, resultErr = create("result")
 	out.evidence, evidenceErr = create("evidence")
 	return cmp.Or(resultErr, evidenceErr)
-}
-
-// overwrites reports whether name is the same file as one of the others.
-func overwrites(name string, others []string) bool {
-	info, err := os.Lstat(name)
-	return err == nil && info.Mode().IsRegular() && slices.ContainsFunc(others, func(other string) bool {
-		otherInfo, err := os.Stat(other)
-		return err == nil && os.SameFile(info, otherInfo)
-	})
 }
 
 func (out *outputs) names() (names []string) {
@@ -245,6 +230,7 @@ var notices = map[string]string{
 	"output":       "the run reached its output limit; raise --max-output",
 	"revoked":      "the run was ended by a revocation, or because the ledger could not rule one out",
 	"tampered":     "the run was ended because a denied or protected path was replaced on the host",
+	"deny_absent":  "a denied path does not exist, so it hid nothing; check its spelling",
 	"pids_limit":   "a fork failed at the limit on processes; raise --pids",
 	"git_disarmed": "the run left Git hooks or settings that would run on the host; they were set aside as *.talos-disarmed",
 }

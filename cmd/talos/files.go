@@ -8,12 +8,14 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/policy"
+	"github.com/urfave/cli/v2"
 )
 
 // readInput reads a file that a flag names, up to one byte past its limit. "-" is standard input.
@@ -118,6 +120,29 @@ func ownDescriptor(name string) bool {
 	return folder == "/dev/fd" || folder == "/proc/self/fd" || name == "/dev/null" || name == "/dev/stdin" || name == "/dev/stdout" || name == "/dev/stderr"
 }
 
+// overwrites reports whether name is the same file as one of the others.
+func overwrites(name string, others []string) bool {
+	info, err := os.Lstat(name)
+	return err == nil && info.Mode().IsRegular() && slices.ContainsFunc(others, func(other string) bool {
+		otherInfo, err := os.Stat(other)
+		return err == nil && os.SameFile(info, otherInfo)
+	})
+}
+
+// createFor is createOutput for a flag. It refuses a file that the command line names for another use.
+func createFor(c *cli.Context, flag string) (*os.File, error) {
+	others := []string{c.Args().First()}
+	for _, other := range []string{"envelope", "request", "stdin", "key", "trust", "target", "approval-text", "result"} {
+		if other != flag {
+			others = append(others, c.String(other))
+		}
+	}
+	if overwrites(c.String(flag), slices.Concat(others, c.StringSlice("approval"), c.StringSlice("approve-with"))) {
+		return nil, usage(c, "--%s would overwrite a file that the command line names for something else", flag)
+	}
+	return createOutput(c.String(flag))
+}
+
 // createOutput makes a new file in the place of whatever has that name, so that it never writes
 // through a link or into a FIFO. The file's name is its real path.
 func createOutput(name string) (*os.File, error) {
@@ -148,7 +173,9 @@ func replace(name string) (*os.File, error) {
 	if info, err := folder.Lstat(base); err == nil && info.Mode()&(fs.ModeDir|fs.ModeDevice) != 0 {
 		return nil, fmt.Errorf("%s is a folder or a device", name)
 	}
-	_ = folder.Remove(base) // if it stays, the next call says so
+	if err := folder.Remove(base); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("cannot replace %s: %w", name, err)
+	}
 	return folder.OpenFile(base, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 }
 
@@ -176,8 +203,8 @@ func checkOpened(file *os.File, canonicalName string) error {
 }
 
 // writeOutput writes a whole output file.
-func writeOutput(name string, data []byte) error {
-	file, err := createOutput(name)
+func writeOutput(c *cli.Context, flag string, data []byte) error {
+	file, err := createFor(c, flag)
 	if err != nil {
 		return err
 	}

@@ -62,14 +62,14 @@ func runSelftest(c *cli.Context) (status int, err error) {
 		err = printBytes(selftest.Text(report), nil)
 	}
 	if c.IsSet("junit") {
-		err = cmp.Or(err, writeOutput(c.String("junit"), selftest.JUnit(report)))
+		err = cmp.Or(err, writeOutput(c, "junit", selftest.JUnit(report)))
 	}
 	if key != nil {
 		bundle, signErr := evidence.SignSelftest(key, report)
 		if signErr != nil {
 			return 0, signErr
 		}
-		err = cmp.Or(err, writeOutput(c.String("evidence"), bundle))
+		err = cmp.Or(err, writeOutput(c, "evidence", bundle))
 	}
 	return selftest.Status(report), err
 }

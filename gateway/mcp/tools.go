@@ -77,7 +77,7 @@ func parseWrite(arguments []byte) (envelope.Request, error) {
 	if err != nil || given.Content == nil { // which must not empty the file
 		return envelope.Request{}, cmp.Or(err, errMissing("content"))
 	}
-	return envelope.Request{Kind: envelope.KindWriteFile, Path: given.Path, Content: *given.Content}, nil
+	return envelope.Request{Kind: envelope.KindWriteFile, Path: given.Path, Content: given.Content}, nil
 }
 
 func errMissing(name string) error { return fmt.Errorf("%q is missing", name) }

@@ -6,7 +6,6 @@ import (
 	"os/exec"
 	"strings"
 	"time"
-
 )
 
 // compile times a parallel C build of ten seconds or more.
@@ -72,4 +71,3 @@ func large(h *host) {
 		compare(fmt.Sprintf("a writable tree of %d folders, %d files", folders, 10*folders), trueCommand, []string{tree})
 	}
 }
-

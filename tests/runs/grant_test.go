@@ -111,3 +111,32 @@ func TestUsageErrorReplacesAnEarlierResultAndNoInput(t *testing.T) {
 		}
 	}
 }
+
+func TestDenyThatHidesNothingIsNotSilent(t *testing.T) {
+	h := rig.NewHost(t)
+	if _, result := h.Result("run", "--allow", "fs.read:.", "--deny", "fs.read:*.env", "--", "true"); result.Reason != envelope.DenyNotEnforceable {
+		t.Errorf("a pattern: %+v", result)
+	}
+	if out, result := h.Result("run", "--allow", "fs.read:.", "--deny", "fs.read:.evn", "--", "true"); len(result.Flags) != 1 || !strings.Contains(out.Stderr, "spelling") {
+		t.Errorf("a slip: %+v", out)
+	}
+}
+
+func TestNoSlipDestroysAFile(t *testing.T) {
+	h := rig.NewHost(t)
+	key, file := h.Approver("alice"), rig.Write(t, h.Work+"/file", "#!/bin/sh\n")
+	empty := rig.Write(t, h.Work+"/empty", fmt.Sprintf(`{"kind": "write_file", "path": %q}`, file))
+	request := rig.Write(t, h.Work+"/request", `{"argv": ["true"]}`)
+	h.Must("authorize", "-o", "envelope", "--", "true")
+	for kept, line := range map[string][]string{
+		key:                  {"approve", "--envelope", "envelope", "--key", key, "--yes", "-o", key, "--", "true"},
+		h.Work + "/envelope": {"approve", "--envelope", "envelope", "--key", key, "--yes", "-o", "envelope", "--", "true"},
+		request:              {"authorize", "--request", request, "-o", "request"},
+		file:                 {"run", "--allow", "fs.write:.", "--request", empty},
+		h.Work + "/./file":   {"run", "--allow", "fs.write:.", "--result", "file", "--", "./file"},
+	} {
+		if before := rig.Read(t, kept); h.Talos(line...).Status == 0 || rig.Read(t, kept) != before {
+			t.Errorf("%q changed %s", line, kept)
+		}
+	}
+}
