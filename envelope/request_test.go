@@ -20,7 +20,7 @@ func TestEveryPartOfARequestChangesItsDigest(t *testing.T) {
 		{Argv: []string{"a", "\xfe"}}, {Argv: []string{"a", "\xff"}},
 		{Argv: argv, Env: map[string]string{"A": ""}}, {Argv: argv, Env: map[string]string{"A": "1"}}, {Argv: argv, Env: map[string]string{"B": "1"}},
 		{Argv: argv, Stdin: StdinStream}, {Argv: argv, TTY: true}, {Argv: argv, Stdin: StdinPinned}, {Argv: argv, Stdin: StdinPinned, Input: []byte("1")},
-		{Kind: KindReadFile, Path: "/a"}, {Kind: KindReadFile, Path: "/b"}, {Kind: KindListDir, Path: "/a"}, {Kind: KindWriteFile, Path: "/a"},
+		{Kind: KindReadFile, Path: "/a"}, {Kind: KindReadFile, Path: "/b"}, {Kind: KindListDir, Path: "/a"}, {Kind: KindWriteFile, Path: "/a", Content: new("")},
 		{Kind: KindWriteFile, Path: "/a", Content: new("1")}, {Kind: KindWriteFile, Path: "/a", ContentBase64: Base64("2")},
 	}
 	for i, r := range requests {

@@ -83,7 +83,7 @@ ceiling = ["fs.write:/"]`)
 		{file(envelope.KindWriteFile, "/w/a"), ok, ""},
 		{file(envelope.KindReadFile, "/w/fixed/a"), ok, ""},
 		{file(envelope.KindWriteFile, "/w/fixed/a"), envelope.OutsideGrant, "--deny"},
-		{file(envelope.KindWriteFile, "/x"), envelope.OutsideGrant, "--allow fs.write:/x"},
+		{file(envelope.KindWriteFile, "/x/y"), envelope.OutsideGrant, "--allow fs.write:/x"},
 		{file(envelope.KindListDir, "/usr"), envelope.OutsideGrant, "--allow fs.read:/usr"},
 		{file(envelope.KindReadFile, "/a b\n"), envelope.OutsideGrant, `--allow "fs.read:/a b\n"`},
 		{file("", "/w"), envelope.MalformedRequest, "kind"},
