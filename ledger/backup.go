@@ -13,7 +13,7 @@ import (
 )
 
 // Backup writes one snapshot of the database to a new file, while others go on using the ledger.
-// The file appears only when it is complete and synced.
+// The file appears only when the snapshot has verified, and is complete and synced.
 func (l *Ledger) Backup(file string) error {
 	failed := func(err error) error {
 		return envelope.Refuse(envelope.BadInput, "cannot write the backup "+envelope.Quote(file)+": "+envelope.Escape(err.Error()),
@@ -32,7 +32,7 @@ func (l *Ledger) Backup(file string) error {
 	}
 	defer os.Remove(staged.Name())
 	defer staged.Close()
-	return l.scan(func(t *tx) error {
+	return l.scanVerified(func(t *tx) error {
 		err := copyPages(t.raw, staged.Name())
 		if err == nil {
 			err = staged.Sync()

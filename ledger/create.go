@@ -30,7 +30,7 @@ func Create(dir string) error {
 	switch {
 	case has(dbName) && !has(markName) && has(markName+newSuffix):
 		return install(dir, markName)
-	case slices.ContainsFunc([]string{dbName, walName, markName, revokedName}, has):
+	case slices.ContainsFunc([]string{dbName, walName, markName, revokedName, corruptName}, has):
 		return envelope.Refuse(envelope.BadState, envelope.Quote(dir)+" holds a ledger already, or what is left of one",
 			"use it as it is, or run `talos ledger recover`")
 	}

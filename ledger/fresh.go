@@ -23,6 +23,8 @@ func (l *Ledger) checkMain() (mark, serial, error) {
 		err = errForeign(dbName + " belongs to another ledger than " + markName)
 	case main.serial.before(m.main):
 		err = errRolledBack(dbName + " is behind its mark")
+	case exists(l.path(corruptName)):
+		err = errCorrupt("it failed a verification")
 	}
 	return m, main.serial, err
 }

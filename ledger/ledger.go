@@ -19,7 +19,8 @@ const (
 	markName    = "ledger.mark"
 	lockName    = "ledger.lock"
 	revokedName = "ledger.revoked"
-	newSuffix   = ".new" // a file that is not in place yet
+	corruptName = "ledger.corrupt" // exists from a failed verification until a recovery
+	newSuffix   = ".new"           // a file that is not in place yet
 )
 
 // A Ledger is an open ledger. Many goroutines and processes may use one at once.

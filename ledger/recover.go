@@ -1,7 +1,6 @@
 package ledger
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -23,6 +22,9 @@ type Recovery struct {
 	LogSize   int64  `json:"log_size"`  // leaves that were kept
 	Reapplied int    `json:"reapplied"` // revocations that the log had lost
 	Damaged   int    `json:"damaged"`   // lines of ledger.revoked that could not be read
+	Forked    bool   `json:"forked"`    // the kept log is another history than the mark had seen
+	Dropped   int    `json:"dropped"`   // stored bundles that disagreed with their leaves
+	InDoubt   bool   `json:"in_doubt"`  // revocations may be lost
 	Note      string `json:"note"`      // all this in one line, as the log has it
 }
 
@@ -60,13 +62,24 @@ func (r *recovery) run(dir string) (err error) {
 		return err
 	}
 	defer unlock()
+	if err := r.replace(); err != nil {
+		return err
+	}
+	if err := os.Remove(filepath.Join(r.dir, corruptName)); !errors.Is(err, fs.ErrNotExist) {
+		return cmp.Or(err, syncDir(r.dir))
+	}
+	return nil
+}
+
+// replace gives the ledger its new audience, with the old log or a new one.
+func (r *recovery) replace() (err error) {
 	r.Audience, r.MarkSize = r.leaf.Audience, -1
 	if m, err := readMark(r.dir); err == nil {
 		r.mark, r.MarkSize = &m, m.tree.N
 	} else if envelope.ReasonOf(err) != envelope.LedgerForeign {
 		return err
 	}
-	if err := r.readRevoked(); err != nil {
+	if r.revoked, r.Damaged, err = readOutside(r.dir); err != nil {
 		return err
 	}
 	// A full disk or a busy database is no reason to give up a log.
@@ -75,25 +88,11 @@ func (r *recovery) run(dir string) (err error) {
 	if r.Kept || !slices.Contains([]envelope.Reason{envelope.LedgerMissing, envelope.LedgerForeign, envelope.LedgerCorrupt}, fault) {
 		return err
 	}
+	r.Forked, r.Dropped = false, 0 // they were about the log that goes
 	if err := r.moveAside(); err != nil {
 		return err
 	}
 	return build(r.dir, func(t *tx) { r.write(t, fmt.Sprintf("began a new log (%s)", fault)) })
-}
-
-func (r *recovery) readRevoked() error {
-	data, err := os.ReadFile(filepath.Join(r.dir, revokedName))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	for line := range bytes.FieldsFuncSeq(data, func(c rune) bool { return c == '\n' }) {
-		if leaf, err := envelope.ParseLeaf(line); err == nil && leaf.Type == envelope.LeafRevoked && leaf.Floor == 0 {
-			r.revoked = append(r.revoked, leaf)
-		} else {
-			r.Damaged++
-		}
-	}
-	return nil
 }
 
 // continueLog recovers in place, if the log is this ledger's and verifies. Between its commit and
@@ -119,7 +118,10 @@ func (r *recovery) continueLog() error {
 	if t.tag != main.tag {
 		t.fail(errForeign(walName + " belongs to another ledger"))
 	}
-	if t.verify(); t.err != nil {
+	if r.mark != nil {
+		t.mark = *r.mark
+	}
+	if (&audit{tx: t, recovery: r}).verify(); t.err != nil {
 		return t.finish(nil)
 	}
 	r.Kept, r.LogSize = true, t.log.size
@@ -131,6 +133,7 @@ func (r *recovery) continueLog() error {
 		t.serial = r.mark.serial
 	}
 	r.write(t, fmt.Sprintf("kept the log of %d leaves", r.LogSize))
+	t.fail(t.keepRevocations(r.dir))
 	t.commit()
 	t.exec("PRAGMA wal_checkpoint(PASSIVE)")
 	main, err = file.stamp()
@@ -152,12 +155,21 @@ func (r *recovery) write(t *tx, action string) {
 		}
 	}
 	gap := "there was no readable mark, so the gap is unknown"
-	if r.mark != nil {
+	if r.Forked {
+		gap = fmt.Sprintf("the mark had seen another history; up to %d leaves lost", r.MarkSize)
+	} else if r.mark != nil {
 		gap = fmt.Sprintf("the mark had seen %d leaves, so the gap is %d", r.MarkSize, max(r.MarkSize-r.LogSize, 0))
 	}
 	r.Note = fmt.Sprintf("%s; %s; revocations applied again: %d", action, gap, r.Reapplied)
 	if r.Damaged > 0 {
 		r.Note += fmt.Sprintf(", unreadable: %d", r.Damaged)
+	}
+	if r.Dropped > 0 {
+		r.Note += fmt.Sprintf("; damaged copies of bundles dropped: %d", r.Dropped)
+	}
+	lost := r.mark == nil || r.Forked || r.MarkSize > r.LogSize
+	if r.InDoubt = r.Damaged > 0 || lost && !exists(filepath.Join(r.dir, revokedName)); r.InDoubt {
+		r.Note += "; revocations may be lost"
 	}
 	r.leaf.Note = r.Note
 	t.append(r.leaf)

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"errors"
+	"path/filepath"
 
 	"github.com/mattn/go-sqlite3"
 
@@ -17,8 +18,11 @@ const (
 var errClosed = envelope.Refuse(envelope.LedgerUnavailable, "the ledger is closed", "open it again")
 
 func errMissing(dir string) error {
-	return envelope.Refuse(envelope.LedgerMissing, "there is no ledger in "+envelope.Quote(dir),
-		"run `talos init` for a new state, or `talos ledger recover` if it was lost")
+	next := "run `talos init`"
+	if exists(filepath.Join(dir, "trust.json")) { // a state, for which init makes no second ledger
+		next = "restore a backup if you have one, then run `talos ledger recover`"
+	}
+	return envelope.Refuse(envelope.LedgerMissing, "there is no ledger in "+envelope.Quote(dir), next)
 }
 
 func errForeign(cause string) error {

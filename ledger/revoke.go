@@ -1,8 +1,13 @@
 package ledger
 
 import (
+	"bytes"
 	"encoding/base64"
+	"errors"
+	"io/fs"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -106,7 +111,7 @@ func (l *Ledger) Revoke(r Revocation, now time.Time) error {
 		return err
 	}
 	err := l.write(func(t *tx) error {
-		if err := l.keepOutside(leaf); err != nil {
+		if err := keepOutside(l.dir, leaf); err != nil {
 			return refusal(err)
 		}
 		if r.All {
@@ -130,7 +135,7 @@ func (t *tx) revoke(leaf envelope.Leaf) {
 
 // keepOutside appends a revocation to ledger.revoked, where it survives the loss of the database.
 // The line break comes first, so that a write that was cut short spoils no later one.
-func (l *Ledger) keepOutside(leaf envelope.Leaf) error {
+func keepOutside(dir string, leaf envelope.Leaf) error {
 	if len(subjects(leaf)) == 0 {
 		return nil // a recovery voids all earlier envelopes anyway
 	}
@@ -138,10 +143,50 @@ func (l *Ledger) keepOutside(leaf envelope.Leaf) error {
 	if err != nil {
 		return err
 	}
-	if err := writeSynced(l.path(revokedName), os.O_APPEND, append([]byte("\n"), data...)); err != nil {
+	if err := writeSynced(filepath.Join(dir, revokedName), os.O_APPEND, append([]byte("\n"), data...)); err != nil {
 		return err
 	}
-	return syncDir(l.dir)
+	return syncDir(dir)
+}
+
+// readOutside returns the revocations in ledger.revoked, and how many of its lines are none.
+func readOutside(dir string) (revoked []envelope.Leaf, damaged int, err error) {
+	data, err := os.ReadFile(filepath.Join(dir, revokedName))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, 0, err
+	}
+	for line := range bytes.FieldsFuncSeq(data, func(c rune) bool { return c == '\n' }) {
+		if leaf, err := envelope.ParseLeaf(line); err == nil && leaf.Type == envelope.LeafRevoked && leaf.Floor == 0 {
+			revoked = append(revoked, leaf)
+		} else {
+			damaged++
+		}
+	}
+	return revoked, damaged, nil
+}
+
+// keepRevocations appends to ledger.revoked those of a verified log that it lacks.
+func (t *tx) keepRevocations(dir string) error {
+	revoked, _, err := readOutside(dir)
+	if err != nil {
+		return err
+	}
+	kept := map[subject]bool{}
+	for _, leaf := range revoked {
+		for _, s := range subjects(leaf) {
+			kept[s] = true
+		}
+	}
+	for r := range t.rows("SELECT DISTINCT leaf FROM revocations ORDER BY leaf") {
+		leaf := t.leaf(r.int(0))
+		leaf.Floor = 0
+		if slices.ContainsFunc(subjects(leaf), func(s subject) bool { return !kept[s] }) {
+			if err := keepOutside(dir, leaf); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // Revoked reports whether a run must end: something that it rests on was revoked, or everything

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -10,11 +11,11 @@ import (
 )
 
 // Verify recomputes the log from its leaves, in constant memory, and checks it against the head and
-// the mark. Every other row must follow from a leaf, and every leaf must have its rows.
+// the mark. Every other row must follow from a leaf, and every leaf must have its rows. A ledger that
+// fails refuses every transaction until it is recovered. One that passes completes ledger.revoked.
 func (l *Ledger) Verify() (tlog.Tree, error) {
 	var tree tlog.Tree
-	err := l.scan(func(t *tx) error {
-		t.verify()
+	err := l.scanVerified(func(t *tx) error {
 		tree = t.log.tree()
 		return nil
 	})
@@ -24,18 +25,41 @@ func (l *Ledger) Verify() (tlog.Tree, error) {
 	return tree, nil
 }
 
+// scanVerified is scan on a snapshot that verifies.
+func (l *Ledger) scanVerified(query func(*tx) error) error {
+	err := l.scan(func(t *tx) error {
+		if (&audit{tx: t}).verify(); t.err == nil {
+			t.fail(t.keepRevocations(l.dir))
+		}
+		if t.err != nil {
+			return nil // scan returns the failure
+		}
+		return query(t)
+	})
+	if err == nil || envelope.ReasonOf(err) != envelope.LedgerCorrupt {
+		return err
+	}
+	if failure := cmp.Or(writeSynced(l.path(corruptName), 0, nil), syncDir(l.dir)); failure != nil {
+		return errCorrupt("it fails verification, and runs may go on, since that cannot be recorded: " + failure.Error())
+	}
+	return err
+}
+
 // An audit replays the log. It counts the rows that the leaves account for.
 type audit struct {
 	*tx
 	consumptions, unfinished, verdicts, revocations, bundles int64
+
+	recovery *recovery // if there is one, it is told of a fork, and damaged bundles are dropped
 }
 
-// verify fails t at the first flaw.
-func (t *tx) verify() {
+// verify fails the transaction at the first flaw.
+func (a *audit) verify() {
+	t := a.tx
 	if report := t.row("PRAGMA integrity_check(1)").text(0); report != "ok" {
 		t.fail(errCorrupt(report))
 	}
-	a, replayed := audit{tx: t}, head{audience: t.audience}
+	replayed := head{audience: t.audience}
 	for r := range t.rows("SELECT leaf, data FROM leaves ORDER BY leaf") {
 		leaf := t.parse(r.int(0), r.blob(1))
 		inclusion := replayed.apply(leaf, r.blob(1))
@@ -43,7 +67,11 @@ func (t *tx) verify() {
 			t.fail(errCorrupt(fmt.Sprintf("leaf %d is missing or disagrees with the tables", inclusion.Index)))
 		}
 		if inclusion.Tree.N == t.mark.tree.N && inclusion.Tree != t.mark.tree {
-			t.fail(errCorrupt("its leaves do not give the root in its mark"))
+			if a.recovery == nil {
+				t.fail(errCorrupt("its leaves do not give the root in its mark"))
+			} else {
+				a.recovery.Forked = true
+			}
 		}
 	}
 	if replayed.log.size != t.log.size || !slices.Equal(replayed.log.peaks, t.log.peaks) {
@@ -105,6 +133,12 @@ func (a *audit) bundleAgrees(inclusion Inclusion, leaf envelope.Leaf) bool {
 	if !r.found() {
 		return true // archived
 	}
+	agrees := slices.Equal(r.hashes(0), inclusion.Proof) && envelope.Sum(r.blob(1)) == leaf.Bundle
+	if !agrees && a.recovery != nil {
+		a.exec("DELETE FROM bundles WHERE leaf = ?", inclusion.Index)
+		a.recovery.Dropped++
+		return true
+	}
 	a.bundles++
-	return slices.Equal(r.hashes(0), inclusion.Proof) && envelope.Sum(r.blob(1)) == leaf.Bundle
+	return agrees
 }

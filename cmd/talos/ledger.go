@@ -168,5 +168,13 @@ func recoverLedger(c *cli.Context, dir state.Dir) error {
 	if recovery.Aside != "" {
 		sentence += "\nThe files that could not be kept are in " + envelope.Escape(recovery.Aside)
 	}
-	return tell(c, recovery, sentence)
+	if err := tell(c, recovery, sentence); err != nil {
+		return err
+	}
+	if recovery.Damaged > 0 {
+		return envelope.Refuse(envelope.LedgerCorrupt, "ledger.revoked has damaged lines, so revocations may be lost", "repeat them, then delete those lines")
+	} else if recovery.InDoubt {
+		fmt.Fprintln(os.Stderr, "talos: there is no ledger.revoked to cover the gap, so revocations may be lost; repeat them, if there were any")
+	}
+	return nil
 }
