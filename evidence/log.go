@@ -28,6 +28,7 @@ type exportedLog struct {
 	consumptions  map[[sha256.Size]byte]int64 // by issuer and nonce: the entry, or closed
 	revoked       map[string]int64            // by what was revoked, in words: the time
 	contradiction *fault                      // the first among the leaves
+	recoveries    []string                    // a sentence for each
 
 	mutex sync.Mutex
 	owed  []bool // by entry: a verdict whose bundle has not been seen
@@ -95,6 +96,9 @@ func (l *exportedLog) replay(leaf envelope.Leaf) string {
 				l.revoked[name] = leaf.Time
 			}
 		}
+	case leaf.Type == envelope.LeafRecovered:
+		l.recoveries = append(l.recoveries, fmt.Sprintf("Entry %d of the log says that the ledger was recovered at %s: %s.",
+			l.tree.size, moment(leaf.Time), envelope.Escape(leaf.Note)))
 	case leaf.Type == envelope.LeafConsumed:
 		l.consumptions[id] = l.tree.size
 		if consumed {

@@ -48,7 +48,7 @@ func (v Verifier) VerifyPaths(paths []string, emit func(Report)) Status {
 	go func() {
 		defer close(ordered)
 		defer close(work)
-		folders = walk(paths, func(path string, bad *fault) {
+		folders = a.walk(paths, func(path string, bad *fault) {
 			j := job{path, bad, make(chan Report, 1)}
 			work <- j
 			ordered <- j
@@ -69,13 +69,14 @@ func (a *audit) verifyPath(path string, bad *fault) Report {
 	if bad != nil {
 		return bad.report(path)
 	}
-	report := a.verify(file, nil)
+	report := a.verify(file, worst(a.logFault, a.keptFault))
 	report.Path = path
 	return report
 }
 
-// walk visits each path at least once, and reports whether one was a folder.
-func walk(paths []string, visit func(path string, bad *fault)) (folders bool) {
+// walk visits each path at least once, except an empty folder when a log says what is missing. It
+// reports whether one was a folder.
+func (a *audit) walk(paths []string, visit func(path string, bad *fault)) (folders bool) {
 	for _, root := range paths {
 		if info, err := os.Stat(root); err != nil || !info.IsDir() {
 			visit(root, unreadable(err))
@@ -92,17 +93,24 @@ func walk(paths []string, visit func(path string, bad *fault)) (folders bool) {
 			}
 			return nil
 		})
-		if empty {
+		if empty && (a.log == nil || a.log.tree.size == 0) {
 			visit(root, fail(Incomplete, "the folder holds no bundle"))
 		}
 	}
 	return folders
 }
 
-// conclude reports on the kept checkpoint and the log, after the last bundle.
-func (a *audit) conclude(folders bool, tell func(Report)) {
+// conclude reports on the kept checkpoint and the log, after the last bundle. The first report tells
+// of the log's recoveries, which may explain a fault.
+func (a *audit) conclude(folders bool, emit func(Report)) {
+	tell := func(report Report) {
+		if a.log != nil {
+			report.Account, a.log.recoveries = append(report.Account, a.log.recoveries...), nil
+		}
+		emit(report)
+	}
 	if a.keptFault != nil {
-		tell(a.keptFault.report(""))
+		tell(a.keptFault.report(a.CheckpointPath))
 	}
 	if a.logFault != nil {
 		tell(a.logFault.report(a.LogDir))

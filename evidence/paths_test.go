@@ -53,3 +53,28 @@ func TestOddFilesAreReportedAndHangNothing(t *testing.T) {
 	expectPaths(t, verifier, Verified, "entry 4", link)
 	expectPaths(t, verifier, Unreadable, "not a regular file", filepath.Dir(link))
 }
+
+func TestNoBundleIsVerifiedAgainstWhatDidNotOpen(t *testing.T) {
+	_, dir, _ := history(t)
+	for _, v := range []Verifier{{Trust: trust, LogDir: t.TempDir()}, {Trust: trust, Checkpoint: []byte("noise"), CheckpointPath: "kept"}} {
+		v.VerifyPaths([]string{dir}, func(r Report) {
+			if r.Status != Unreadable || r.Path == "" {
+				t.Errorf("%+v", r)
+			}
+		})
+	}
+}
+
+func TestEmptyFolderIsNoGapBesideALog(t *testing.T) {
+	h, dir, _ := history(t)
+	expectPaths(t, against(t, h), Verified, "Every verdict has its bundle", dir, t.TempDir())
+	expectPaths(t, against(t, h), Incomplete, "bundle is missing", t.TempDir())
+}
+
+func TestRecoveriesAreToldWithOrWithoutAGap(t *testing.T) {
+	h, dir, _ := history(t)
+	h.append(envelope.Leaf{Version: envelope.LeafVersion, Type: envelope.LeafRecovered, Time: noon, Audience: envelope.NewID(), Floor: noon - 1, Note: "the gap is 3"})
+	const says = "Entry 5 of the log says that the ledger was recovered at 2027-01-02T12:00:00Z: the gap is 3."
+	expectPaths(t, against(t, h), Verified, says, dir)
+	expectPaths(t, against(t, h), Incomplete, says, t.TempDir())
+}

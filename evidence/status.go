@@ -42,7 +42,8 @@ type Report struct {
 	Status Status `json:"status"`
 	Cause  string `json:"cause,omitzero"` // why Status is not Verified
 
-	// These are set only when the statement is authentic, consistent and free of secrets.
+	// These are set only when the statement is authentic, consistent and free of secrets. A report
+	// about the log may have an account too.
 	Verdict envelope.Verdict `json:"verdict,omitzero"`
 	Reason  envelope.Reason  `json:"reason,omitzero"`
 	Account []string         `json:"account,omitempty"` // what happened, in sentences

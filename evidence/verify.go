@@ -20,6 +20,8 @@ type Verifier struct {
 	MaxAge     time.Duration // a bundle judged further from Now than this is Stale
 	Checkpoint []byte        // one that was kept away from the host; nil: none
 	LogDir     string        // a folder that WriteLog wrote
+
+	CheckpointPath string // names Checkpoint in a report
 }
 
 // An audit is a Verifier with its inputs opened.
