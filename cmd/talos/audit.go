@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"fmt"
 	"os"
-	"strconv"
 	"strings"
 	"time"
 
@@ -92,10 +91,7 @@ func readTime(c *cli.Context, flag string) (time.Time, error) {
 			return moment, nil
 		}
 	}
-	if days, err := strconv.ParseUint(strings.TrimSuffix(value, "d"), 10, 16); err == nil && strings.HasSuffix(value, "d") {
-		return time.Now().UTC().AddDate(0, 0, -int(days)), nil
-	}
-	if age, err := time.ParseDuration(value); err == nil && age >= 0 && value != "0" {
+	if age, err := parseDuration(value); err == nil && age >= 0 && value != "0" {
 		return time.Now().Add(-age), nil
 	}
 	return time.Time{}, usage(c, "--%s takes "+strings.ReplaceAll(timeUsage, "`TIME`", "time"), flag)

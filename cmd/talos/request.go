@@ -2,6 +2,7 @@ package main
 
 import (
 	"os"
+	"strconv"
 	"strings"
 	"time"
 
@@ -93,12 +94,20 @@ func readPinnedInput(name string) (input []byte, err error) {
 	return readChecked("input", name, envelope.MaxInputSize, func(file *os.File) error { return checkOpened(file, name) })
 }
 
+// parseDuration takes whole days too.
+func parseDuration(value string) (time.Duration, error) {
+	if days, err := strconv.ParseUint(strings.TrimSuffix(value, "d"), 10, 16); err == nil && strings.HasSuffix(value, "d") {
+		return time.Duration(days) * 24 * time.Hour, nil
+	}
+	return time.ParseDuration(value)
+}
+
 // readDuration returns a flag's positive duration, or zero if it is not set.
 func readDuration(c *cli.Context, flag string) (time.Duration, error) {
 	if !c.IsSet(flag) {
 		return 0, nil
 	}
-	duration, err := time.ParseDuration(c.String(flag))
+	duration, err := parseDuration(c.String(flag))
 	if err != nil || duration < time.Millisecond {
 		return 0, usage(c, "--%s takes a positive duration with its unit, such as 90s, 15m or 24h", flag)
 	}

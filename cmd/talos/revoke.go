@@ -41,14 +41,19 @@ func revoke(c *cli.Context, dir state.Dir) error {
 	if err != nil {
 		return err
 	}
+	var done []ledger.Revocation
 	for _, r := range revocations {
 		r.Note = c.String("note")
-		if err := log.Revoke(r, time.Now()); err != nil {
-			return err
+		if err = log.Revoke(r, time.Now()); err != nil {
+			break
 		}
-		if err := tell(c, r, "Revoked "+r.String()); err != nil {
-			return err
-		}
+		done = append(done, r)
+	}
+	for _, r := range done { // only now, so that output which fails or blocks holds up none
+		err = cmp.Or(err, tell(c, r, "Revoked "+r.String()))
+	}
+	if err != nil {
+		return err
 	}
 	if own, err := dir.Key(state.IssuerKey); err == nil && slices.Contains(revocations, ledger.Revocation{Key: own.Public().ID()}) {
 		fmt.Fprintln(os.Stderr, "That includes this state's own issuer key. Make a new one with `talos rotate --role issuer`.")

@@ -40,7 +40,7 @@ func verifyBundleCommand() *cli.Command {
 		Name: "verify-bundle", Usage: "check evidence offline, and say what happened", ArgsUsage: "BUNDLE_OR_DIR...",
 		Flags: []cli.Flag{
 			trustFlag(),
-			text("max-age", "call a bundle STALE when it is older than a `DURATION` such as 24h"),
+			text("max-age", "call a bundle STALE when it is older than a `DURATION` such as 24h or 30d"),
 			text("checkpoint", "check against a checkpoint `FILE` that was kept elsewhere"),
 			text("log", "check against the log that \"talos ledger export\" wrote to `DIR`"),
 			jsonFlag(),
@@ -60,7 +60,7 @@ func verifyBundles(c *cli.Context) (status evidence.Status, err error) {
 	if !c.Args().Present() {
 		return "", usage(c, "give a %s", c.Command.ArgsUsage)
 	}
-	verifier := evidence.Verifier{Now: time.Now(), LogDir: c.String("log")}
+	verifier := evidence.Verifier{Now: time.Now(), LogDir: c.String("log"), CheckpointPath: c.String("checkpoint")}
 	var trustErr, ageErr error
 	verifier.Trust, trustErr = readTrust(c)
 	verifier.MaxAge, ageErr = readDuration(c, "max-age")

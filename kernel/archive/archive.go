@@ -43,7 +43,7 @@ func Open(dir state.Dir, log *ledger.Ledger) (*Store, error) {
 }
 
 // bundle returns the name of a stored bundle below the evidence folder, and its content.
-func (s *Store) bundle(stored ledger.Stored) (name string, content []byte, err error) {
+func (s *Store) bundle(stored ledger.Stored, archives ...string) (name string, content []byte, err error) {
 	record, err := evidence.ReadRecord(stored.DSSE)
 	if err != nil {
 		return "", nil, fmt.Errorf("the stored bundle of entry %d cannot be read: %w", stored.Index, err)
@@ -58,10 +58,12 @@ func (s *Store) bundle(stored ledger.Stored) (name string, content []byte, err e
 		content, err = evidence.Bundle(key, stored.DSSE, evidence.Inclusion(stored.Inclusion))
 		return name, content, err
 	}
-	// Without its key there is only the file, if that is sound.
-	content, _ = state.ReadFile(s.dir.Path(state.Evidence, name), evidence.MaxBundleSize)
-	if bytes.HasPrefix(content, stored.DSSE[:len(stored.DSSE)-1]) && s.verifier.Verify(content).Status == evidence.Verified {
-		return name, content, nil
+	// Without its key there is only a file, if one is sound.
+	for _, folder := range append(archives, s.dir.Path(state.Evidence)) {
+		content, _ = state.ReadFile(filepath.Join(folder, name), evidence.MaxBundleSize)
+		if bytes.HasPrefix(content, stored.DSSE[:len(stored.DSSE)-1]) && s.verifier.Verify(content).Status == evidence.Verified {
+			return name, content, nil
+		}
 	}
 	return name, nil, nil
 }
@@ -105,7 +107,7 @@ func (s *Store) Archive(to string, before time.Time) (tally Tally, err error) {
 		if leaf.Time >= before.UnixMilli() {
 			continue
 		}
-		name, content, err := s.bundle(stored)
+		name, content, err := s.bundle(stored, to)
 		if err != nil {
 			return tally, err
 		} else if content == nil {

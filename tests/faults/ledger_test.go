@@ -166,3 +166,20 @@ func TestAlteredLedgerIsNeverSignedFor(t *testing.T) {
 		}
 	}
 }
+
+func TestRecoverySaysWhenRevocationsMayBeLost(t *testing.T) {
+	h := newHost(t)
+	h.Must("revoke", "--decision", "withdrawn")
+	h.remove("ledger.*")
+	if out := h.Talos("init"); !strings.Contains(out.Stderr, "talos ledger recover") || strings.Contains(out.Stderr, "talos init") {
+		t.Fatalf("%+v", out)
+	}
+	for status := range 2 { // without the file, then with a damaged one
+		if out := h.Talos("ledger", "recover"); out.Status != status || !strings.Contains(out.Stderr, "revocations may be lost; repeat them") {
+			t.Fatalf("%+v", out)
+		}
+		rig.Write(t, h.State+"/ledger.revoked", "noise")
+	}
+	h.work()
+	h.wantStatus(0, "the ledger was recovered", "--max-age", "30d")
+}

@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -117,6 +118,21 @@ func TestKeysRotateWithoutDowntimeAndOldEvidenceStillVerifies(t *testing.T) {
 	}
 	if h.audit()[0].Request == nil {
 		t.Fatal("the only copy of a bundle was dropped")
+	}
+	rig.Write(t, h.Dir+"/old"+strings.TrimPrefix(first, h.State+"/evidence"), before) // as an interrupted archive leaves it
+	h.Must("ledger", "archive", "--before", "0s", h.Dir+"/old")
+	h.wantComplete(h.Dir + "/old")
+}
+
+func TestOutputThatFailsStopsNoRevocation(t *testing.T) {
+	h := newHost(t)
+	full, err := os.OpenFile("/dev/full", os.O_WRONLY, 0)
+	h.check(err)
+	defer full.Close()
+	command := h.Command("revoke", "--decision", "a", "--decision", "b")
+	command.Stdout = full
+	if err := command.Run(); err == nil || len(h.audit()) != 2 {
+		t.Fatalf("%v: %+v", err, h.audit())
 	}
 }
 
