@@ -32,7 +32,7 @@ func (l *Ledger) scanVerified(query func(*tx) error) error {
 			t.fail(t.keepRevocations(l.dir))
 		}
 		if t.err != nil {
-			return nil // scan returns the failure
+			return t.err
 		}
 		return query(t)
 	})
