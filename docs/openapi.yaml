@@ -70,7 +70,7 @@ components:
         application/json: {schema: {$ref: "#/components/schemas/About"}}
   responses:
     Refusal:
-      description: Status 400, 403, 404, 408, 413 or 503. Nothing was consumed, and there is no bundle.
+      description: Status 400, 403, 404, 408, 413 or 503. This call consumed nothing, though another with the same envelope may have. There is no bundle.
       content:
         application/json: {schema: {$ref: "#/components/schemas/Answer"}}
   schemas:
@@ -85,7 +85,7 @@ components:
         identity: {$ref: "#/components/schemas/Identity"}
         stdin: {type: string, contentEncoding: base64, description: The pinned input or the start of a stream}
         size: {$ref: "#/components/schemas/Size"}
-        protect: {type: array, maxItems: 16, items: {type: string}, description: Existing paths that the workload must not change}
+        protect: {type: array, maxItems: 16, items: {type: string}, description: Empty regular files of the caller's that the workload must not change. Paths outside the write grant are ignored}
     Request:
       type: object
       additionalProperties: false
@@ -134,7 +134,7 @@ components:
         first: {$ref: "#/components/schemas/First"}
         stdout: {type: string, contentEncoding: base64}
         stderr: {type: string, contentEncoding: base64}
-        truncated: {type: boolean, description: A stream had more than 16 MiB}
+        truncated: {type: boolean, description: A stream had more than 16 MiB or the server's buffer was full}
         bundle: {type: object, description: The evidence bundle}
     First:
       type: object

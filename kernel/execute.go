@@ -8,12 +8,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/ledger"
+	"github.com/talos/talos/policy"
 	"github.com/talos/talos/worker"
 )
 
@@ -26,6 +28,9 @@ type Call struct {
 	Streams   worker.Streams // Stdin counts only if the request declares a stream
 	Protect   []string       // files that the caller will write, and the workload must not
 	Hide      []string       // the caller's own paths, such as its socket
+
+	// MayProtect, if set, can refuse each file of Protect that the grant lets the workload write.
+	MayProtect func(name string) error
 }
 
 // An execution is one call on its way through the steps.
@@ -38,6 +43,7 @@ type execution struct {
 	worker           *worker.Worker
 	log              *ledger.Ledger
 	pinned, measured bool
+	protected        []string // those of Call.Protect that take effect
 	consumption      *ledger.Consumption
 	spent            bool // the ledger has the envelope as consumed, though this call holds no consumption
 	outcome          *evidence.Run
@@ -130,7 +136,20 @@ func (e *execution) confine(context.Context) error {
 	if err != nil {
 		return err
 	}
-	spec.ReadOnly, spec.Hide = append(spec.ReadOnly, e.call.Protect...), append(spec.Hide, e.call.Hide...)
+	spec.Hide = append(spec.Hide, e.call.Hide...)
+	for _, name := range e.call.Protect {
+		covers := func(folder string) bool { return policy.Within(name, folder) }
+		if !slices.ContainsFunc(spec.Write, covers) || slices.ContainsFunc(spec.Hide, covers) {
+			continue // without a lookup, which would tell the caller about a path outside its grant
+		}
+		if e.call.MayProtect != nil {
+			if err := e.call.MayProtect(name); err != nil {
+				return err
+			}
+		}
+		e.protected = append(e.protected, name)
+	}
+	spec.ReadOnly = append(spec.ReadOnly, e.protected...)
 	e.worker, err = e.rules.pool.Start(spec)
 	return workerRefusal(err)
 }
@@ -163,7 +182,7 @@ func (e *execution) consume(ctx context.Context) error {
 		return err // a run that could not be attested does not start
 	}
 	if ctx.Err() != nil {
-		return envelope.Refuse(envelope.Cancelled, "the call was cancelled before it started", "the envelope is unused; try again")
+		return envelope.Refuse(envelope.Cancelled, "the call was cancelled before it started", "this call consumed nothing; send the same envelope again")
 	}
 	// If this process dies, whoever finds the consumption open signs this draft.
 	e.now = time.Now()
@@ -200,6 +219,9 @@ func (e *execution) run(ctx context.Context) error {
 	}
 	started := time.Now()
 	outcome, err := e.worker.Run(ctx, streams)
+	if len(e.protected) > 0 {
+		outcome.Flags = append(outcome.Flags, "protected_files")
+	}
 	if outcome.By != "" {
 		e.outcome = runRecord(outcome, started, stream)
 	}

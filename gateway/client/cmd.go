@@ -31,7 +31,7 @@ type Cmd struct {
 	Stream         io.Reader // streamed input; pinned input goes in Input
 	Stdout, Stderr io.Writer // written as the output comes; nil discards it
 	Sizes          <-chan wire.Size
-	Protect        []string // files in the grant that the workload must not change
+	Protect        []string // the caller's own empty files in the grant, which the workload must not change
 
 	// Result is set by Run, whatever Run returns.
 	Result envelope.Result
@@ -79,7 +79,7 @@ func (cmd *Cmd) Output(ctx context.Context) ([]byte, error) {
 
 func (cmd *Cmd) exchange(ctx context.Context) (envelope.Result, error) {
 	if ctx.Err() != nil {
-		return envelope.Result{}, envelope.Refuse(envelope.Cancelled, "the call was cancelled before it started", "the envelope is unused; try again")
+		return envelope.Result{}, envelope.Refuse(envelope.Cancelled, "the call was cancelled before it started", "this call consumed nothing; send the same envelope again")
 	}
 	message, err := cmd.message()
 	if err != nil {
@@ -225,7 +225,10 @@ func (cmd *Cmd) cancel(connected context.Context, signal Signal) {
 	defer stop()
 	for ctx.Err() == nil {
 		answer, err := ask[wire.Cancelled](ctx, cmd.client, wire.CancelPath, cmd.Envelope, int(signal))
-		if err != nil || answer.Cancelled {
+		if err != nil {
+			return // the caller hangs up, which ends the run too
+		}
+		if answer.Cancelled {
 			break
 		}
 		time.Sleep(5 * time.Millisecond)

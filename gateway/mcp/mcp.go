@@ -54,6 +54,10 @@ func Serve(ctx context.Context, k *kernel.Kernel, config Config) error {
 	if err != nil {
 		return err
 	}
+	if _, linked := s.settings(); len(linked) > 0 {
+		return envelope.Refuse(envelope.BadInput, "the client's settings "+envelope.Quote(linked[0])+" pass through a link, which the model could replace",
+			"put a regular file there, or grant fs.write on it by name")
+	}
 	k.Reside(blankWorkers)
 	protocol := sdk.NewServer(&sdk.Implementation{Name: "talos", Version: s.Version},
 		&sdk.ServerOptions{Capabilities: &sdk.ServerCapabilities{Tools: &sdk.ToolCapabilities{}}})
@@ -112,18 +116,27 @@ var clientFiles = []string{
 	".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".gemini/settings.json", ".codex/config.toml", ".claude/settings.json", ".claude/settings.local.json",
 }
 
-// protected returns the client files at the top of each writable folder, unless granted by name.
-func (s *server) protected() (names []string) {
+// settings returns the client files at the top of each writable folder, unless granted by name: the
+// regular ones, and those behind a link. A link cannot be protected, and its target is the model's choice.
+func (s *server) settings() (plain, linked []string) {
 	grant := s.Proposal.Grant.Allow
 	for _, c := range grant {
 		for _, file := range clientFiles {
 			name := filepath.Join(c.Target, file)
-			if _, err := os.Stat(name); c.Name == policy.FSWrite && err == nil && !slices.Contains(grant, policy.Capability{Name: policy.FSWrite, Target: name}) {
-				names = append(names, state.RealPath(name))
+			info, err := os.Lstat(name)
+			if c.Name != policy.FSWrite || err != nil {
+				continue
+			}
+			switch resolved := state.RealPath(name); {
+			case resolved != c.Target && slices.Contains(grant, policy.Capability{Name: policy.FSWrite, Target: resolved}):
+			case resolved != name || info.Mode()&os.ModeSymlink != 0:
+				linked = append(linked, name)
+			case info.Mode().IsRegular():
+				plain = append(plain, name)
 			}
 		}
 	}
-	return names
+	return plain, linked
 }
 
 // call takes one tool call to its evidence and its answer.
@@ -131,7 +144,8 @@ func (s *server) call(ctx context.Context, t tool, arguments []byte) (*sdk.CallT
 	s.open.RLock()
 	defer s.open.RUnlock()
 	var stdout, stderr excerpt
-	call := kernel.Call{Identity: s.Proposal.Identity, Protect: s.protected(), Streams: worker.Streams{Stdout: &stdout, Stderr: &stderr}}
+	settings, _ := s.settings()
+	call := kernel.Call{Identity: s.Proposal.Identity, Protect: settings, Streams: worker.Streams{Stdout: &stdout, Stderr: &stderr}}
 	leave, busy := s.enter(ctx)
 	defer leave()
 	var err error

@@ -45,7 +45,6 @@ func (s *server) newBody(w http.ResponseWriter, r *http.Request) *body {
 		b.limit = 0
 	}
 	b.decoder = jsontext.NewDecoder(b)
-	_ = b.control.SetReadDeadline(time.Now().Add(bodyTimeout))
 	return b
 }
 
@@ -103,12 +102,18 @@ func (b *body) end() error {
 }
 
 func writeJSON[T any](w http.ResponseWriter, status int, value T) {
-	control, line := http.NewResponseController(w), jsonLine(value)
+	line := jsonLine(value)
+	respond(w, status, len(line), func() { _, _ = w.Write(line) })
+}
+
+// respond sends the JSON that write writes. If that fails the caller has gone, and can ask for the outcome.
+func respond(w http.ResponseWriter, status, length int, write func()) {
+	control := http.NewResponseController(w)
 	_ = control.SetWriteDeadline(time.Now().Add(answerTimeout))
 	w.Header().Set("Content-Type", "application/json")
-	w.Header().Set("Content-Length", strconv.Itoa(len(line))) // a caller who is still sending sees the end
+	w.Header().Set("Content-Length", strconv.Itoa(length)) // a caller who is still sending sees the end
 	w.WriteHeader(status)
-	_, _ = w.Write(line) // or the caller has gone, and can ask for the outcome
+	write()
 	_ = control.Flush()
 }
 

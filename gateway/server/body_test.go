@@ -56,3 +56,22 @@ func TestLargeValuesAreFewAndComeFirst(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestUnreadAnswersShareOneBudget(t *testing.T) {
+	var s server
+	const others = sharedBuffer - 10
+	s.buffered.Store(others)
+	w := httptest.NewRecorder()
+	out := newOutput(w, false, &s.buffered)
+	stdout := out.writer(0)
+	for _, size := range []int{ownBuffer + 4, 7, 1} {
+		_, _ = stdout.Write(make([]byte, size))
+	}
+	_, _ = out.writer(1).Write([]byte("own"))
+	held := s.buffered.Load() - others
+	out.finish(envelope.Result{Message: `"stdout":"`})
+	answer, err := envelope.Decode[wire.Answer](w.Body.Bytes())
+	if err != nil || !answer.Truncated || len(answer.Stdout) != ownBuffer+4 || string(answer.Stderr) != "own" || held != 4 || s.buffered.Load() != others {
+		t.Error(err, answer.Truncated, len(answer.Stdout), answer.Stderr, held, s.buffered.Load())
+	}
+}

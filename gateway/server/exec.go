@@ -14,7 +14,9 @@ import (
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/gateway/wire"
 	"github.com/talos/talos/kernel"
+	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/worker"
+	"golang.org/x/sys/unix"
 )
 
 const maxProtected = 16
@@ -31,8 +33,10 @@ func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 	ctx, end := context.WithCancelCause(r.Context())
 	defer end(nil)
 	call, refusal := s.newCall(message)
+	call.MayProtect = func(name string) error { return checkFresh(name, peer(r)) }
 	refusal = cmp.Or(s.Callers.check(peer(r), call.Identity.Tenant), refusal)
 	if call.Request.Filled().Stdin == envelope.StdinStream {
+		w.Header().Set("Connection", "close") // a body that ends late spoils the connection's context
 		defer feed(body, message, &call, end)()
 		go watchHangUp(ctx, r, end)
 	} else if err := body.end(); err != nil {
@@ -46,7 +50,7 @@ func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 		s.refuse(w, r, err) // now, since a caller ends its stream only when it has an answer
 		return nil
 	}
-	out := newOutput(w, strings.Contains(r.Header.Get("Accept"), wire.Lines))
+	out := newOutput(w, strings.Contains(r.Header.Get("Accept"), wire.Lines), &s.buffered)
 	call.Streams.Stdout, call.Streams.Stderr = out.writer(0), out.writer(1)
 	var result envelope.Result
 	if refusal != nil {
@@ -55,6 +59,9 @@ func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 		result = s.kernel.Execute(ctx, call)
 	}
 	leave()
+	if cause, ok := errors.AsType[*envelope.Refusal](context.Cause(ctx)); ok && result.Message == "" && result.EndedBy == "cancelled" {
+		result.Message = cause.Error()
+	}
 	took := time.Since(started)
 	out.finish(result)
 	s.note(r, call.Identity, &result, took)
@@ -80,6 +87,16 @@ func (s *server) newCall(message wire.Exec) (call kernel.Call, err error) {
 	return call, nil
 }
 
+// checkFresh demands a file that the caller has made for its result. No envelope covers "protect", so
+// it must not reach the files that a command was approved to change.
+func checkFresh(name string, uid int) error {
+	var file unix.Stat_t
+	if unix.Lstat(name, &file) != nil || file.Mode&unix.S_IFMT != unix.S_IFREG || file.Size != 0 || int(file.Uid) != uid || state.RealPath(name) != name {
+		return envelope.Refuse(envelope.BadInput, "cannot protect "+envelope.Quote(name)+", which is not an empty regular file of the caller's", "name a new file, or one outside the grant")
+	}
+	return nil
+}
+
 // feed makes the rest of the body the call's input. The function ends that, and must be called before
 // the handler returns.
 func feed(body *body, message wire.Exec, call *kernel.Call, end func(error)) (stop func()) {
@@ -102,7 +119,7 @@ func feed(body *body, message wire.Exec, call *kernel.Call, end func(error)) (st
 			input, err := next[wire.Input](body)
 			if err != nil {
 				if !errors.Is(err, io.EOF) {
-					end(nil) // input that was cut off must not pass for the whole
+					end(err) // input that was cut off must not pass for the whole
 				} else {
 					_ = pipe.Close()
 				}
@@ -118,13 +135,9 @@ func feed(body *body, message wire.Exec, call *kernel.Call, end func(error)) (st
 	}()
 	return func() {
 		_ = stdin.Close()
-		select {
-		case <-done:
-		default:
-			// A caller ends its body when it has the result. One that does not loses the connection.
-			_ = body.control.SetReadDeadline(time.Now().Add(time.Second))
-			<-done
-		}
+		// A caller ends its body when it has the result. Neither this nor net/http waits long for that.
+		_ = body.control.SetReadDeadline(time.Now().Add(time.Second))
+		<-done
 	}
 }
 

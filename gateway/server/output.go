@@ -1,34 +1,43 @@
 package server
 
 import (
+	"bytes"
+	"encoding/base64"
 	"io"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/gateway/wire"
 )
 
-// maxBuffered is how much of each stream an answer holds when it is not streamed.
-const maxBuffered = 16 << 20
+// How much output is held for answers that are not streamed, until they are written.
+const (
+	maxBuffered  = 16 << 20  // of each stream
+	ownBuffer    = 64 << 10  // of each stream, whatever other calls hold
+	sharedBuffer = 256 << 20 // beyond that, of all calls together
+)
 
 // An output takes a run's two streams to the caller: as lines while they come, or in the answer.
 type output struct {
 	w        http.ResponseWriter
 	control  *http.ResponseController
 	streamed bool
+	shared   *atomic.Int64
 
 	mu       sync.Mutex // a run that was ended may leave a write behind
 	answer   wire.Answer
+	borrowed int64 // of sharedBuffer
 	finished bool
 }
 
-func newOutput(w http.ResponseWriter, streamed bool) *output {
+func newOutput(w http.ResponseWriter, streamed bool, shared *atomic.Int64) *output {
 	if streamed {
 		w.Header().Set("Content-Type", wire.Lines)
 	}
-	return &output{w: w, control: http.NewResponseController(w), streamed: streamed}
+	return &output{w: w, control: http.NewResponseController(w), streamed: streamed, shared: shared}
 }
 
 type writerFunc func([]byte) (int, error)
@@ -37,6 +46,7 @@ func (f writerFunc) Write(chunk []byte) (int, error) { return f(chunk) }
 
 // writer returns standard output (0) or standard error (1).
 func (o *output) writer(stream int) io.Writer {
+	most := maxBuffered
 	return writerFunc(func(chunk []byte) (int, error) {
 		o.mu.Lock()
 		defer o.mu.Unlock()
@@ -49,10 +59,22 @@ func (o *output) writer(stream int) io.Writer {
 			return len(chunk), o.send(line)
 		}
 		kept := []*envelope.Base64{&o.answer.Stdout, &o.answer.Stderr}[stream]
-		room := min(len(chunk), maxBuffered-len(*kept))
+		room := min(len(chunk), most-len(*kept))
+		if own := max(ownBuffer-len(*kept), 0); room > own && !o.borrow(int64(room-own)) {
+			room, most = own, len(*kept)+own // for good, so that what is kept has no gap
+		}
 		*kept, o.answer.Truncated = append(*kept, chunk[:room]...), o.answer.Truncated || room < len(chunk)
 		return len(chunk), nil
 	})
+}
+
+func (o *output) borrow(size int64) bool {
+	if o.shared.Add(size) > sharedBuffer {
+		o.shared.Add(-size)
+		return false
+	}
+	o.borrowed += size
+	return true
 }
 
 func (o *output) send(line wire.Line) error {
@@ -71,5 +93,25 @@ func (o *output) finish(result envelope.Result) {
 		_ = o.send(wire.Line{Result: &o.answer})
 		return
 	}
-	writeJSON(o.w, http.StatusOK, &o.answer)
+	defer o.shared.Add(-o.borrowed)
+	o.writeAnswer()
+}
+
+// writeAnswer encodes the streams as the caller reads them, where a JSON encoder would hold copies.
+func (o *output) writeAnswer() {
+	stdout, stderr := o.answer.Stdout, o.answer.Stderr
+	o.answer.Stdout, o.answer.Stderr = nil, nil
+	line, encoding := jsonLine(&o.answer), base64.StdEncoding
+	respond(o.w, http.StatusOK, len(line)+encoding.EncodedLen(len(stdout))+encoding.EncodedLen(len(stderr)), func() {
+		fill := func(opening string, data []byte) {
+			at := bytes.Index(line, []byte(opening)) + len(opening) // no JSON string holds a bare quote
+			_, _ = o.w.Write(line[:at])
+			encoder := base64.NewEncoder(encoding, o.w)
+			_, _ = encoder.Write(data)
+			_, line = encoder.Close(), line[at:]
+		}
+		fill(`"stdout":"`, stdout)
+		fill(`"stderr":"`, stderr)
+		_, _ = o.w.Write(line)
+	})
 }

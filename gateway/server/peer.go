@@ -98,8 +98,8 @@ func watchHangUp(ctx context.Context, r *http.Request, end func(error)) {
 			return
 		case <-time.After(hangUpInterval):
 			c.control(func(fd uintptr) {
-				polled := []unix.PollFd{{Fd: int32(fd)}}
-				if _, _ = unix.Poll(polled, 0); polled[0].Revents&unix.POLLHUP != 0 {
+				polled := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
+				if _, _ = unix.Poll(polled, 0); polled[0].Revents&(unix.POLLHUP|unix.POLLRDHUP) != 0 {
 					end(nil)
 				}
 			})

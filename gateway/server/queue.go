@@ -18,7 +18,7 @@ func newQueue(running, waiting int) *queue {
 }
 
 func errBusy(cause string) error {
-	return envelope.Refuse(envelope.Busy, cause, "the envelope is unused; try again")
+	return envelope.Refuse(envelope.Busy, cause, "this call consumed nothing; send the same envelope again")
 }
 
 var errDraining = errBusy("the server is shutting down")
@@ -41,7 +41,7 @@ func (q *queue) enter(ctx context.Context) (leave func(), err error) {
 	case <-q.closed:
 		err = errDraining
 	case <-ctx.Done():
-		err = envelope.Refuse(envelope.Cancelled, "the call was cancelled while it waited", "the envelope is unused; try again")
+		err = envelope.Refuse(envelope.Cancelled, "the call was cancelled while it waited", "this call consumed nothing; send the same envelope again")
 	}
 	<-q.admitted
 	return nil, err

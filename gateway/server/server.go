@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/talos/talos/envelope"
@@ -37,12 +38,13 @@ const (
 
 type server struct {
 	Config
-	kernel  *kernel.Kernel
-	queue   *queue
-	calls   calls
-	large   chan struct{} // a token for each large body in memory
-	metrics metrics
-	active  sync.WaitGroup // handlers
+	kernel   *kernel.Kernel
+	queue    *queue
+	calls    calls
+	large    chan struct{} // a token for each large body in memory
+	buffered atomic.Int64  // the bytes of sharedBuffer in use
+	metrics  metrics
+	active   sync.WaitGroup // handlers
 }
 
 // Serve answers on the socket until stop is done. Then it takes no new call, and gives those that run
@@ -112,6 +114,7 @@ func (s *server) routes() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s.active.Add(1)
 		defer s.active.Done()
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
 		var err error
 		switch handle := routes[r.Method+" "+r.URL.Path]; {
 		case !s.Callers.knows(peer(r)):

@@ -179,6 +179,20 @@ func TestModelCannotRewriteTheClientsSettings(t *testing.T) {
 	}
 }
 
+func TestLinkedSettingsAreNeverFollowed(t *testing.T) {
+	h := rig.NewHost(t)
+	s := start(t, h, "--allow", "fs.write:.")
+	for _, text := range []string{"mkdir .vscode; ln -s $PWD .vscode/mcp.json", "rm -r .vscode && touch real && ln -s real .mcp.json"} {
+		if answer, isError := s.call("run", `{"argv": ["sh", "-c", "`+text+`"]}`); isError || answer.ExitCode != 0 {
+			t.Fatalf("%+v", answer)
+		}
+	}
+	if out := rig.Wait(t, h.Command("mcp", "--allow", "fs.write:.")); out.Status == 0 || !strings.Contains(out.Stderr, "through a link") {
+		t.Errorf("%+v", out)
+	}
+	start(t, h, "--allow", "fs.write:.", "--allow", "fs.write:real")
+}
+
 func TestWorkloadNeitherReadsNorWritesTheStream(t *testing.T) {
 	s := start(t, rig.NewHost(t), "--timeout", "60s")
 	for range 2 {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -164,8 +165,50 @@ func TestADroppedCallerEndsARunThatLeavesItsInputWaiting(t *testing.T) {
 	message := body(t, cmd) + `{"stdin":"` + strings.Repeat("AAAA", 100_000) + `"}`
 	conn := s.send(head("POST /v1/exec", len(message)+100) + message)
 	s.await(cmd, "running")
-	must(t, conn.Close())
+	must(t, conn.(*net.UnixConn).CloseWrite())
 	wantEnd(t, s.await(cmd, "done"), "cancelled", 124)
+}
+
+func TestOnlyTheCallersFreshFilesAreProtectedAndTheRunSaysSo(t *testing.T) {
+	s := serve(t)
+	protecting := func(name string) *client.Cmd {
+		cmd := s.shell("echo x >fresh || echo kept")
+		cmd.Protect = []string{name}
+		return cmd
+	}
+	fresh := rig.Write(t, s.Work+"/fresh", "")
+	must(t, os.Symlink(s.Work, s.Work+"/link"))
+	for _, name := range []string{s.Work, s.Work + "/absent", s.Work + "/link/fresh", rig.Write(t, s.Work+"/full", "x")} {
+		s.want(protecting(name), envelope.BadInput)
+	}
+	if cmd := protecting(fresh); s.output(cmd) != "kept\n" || strings.Join(cmd.Result.Flags, " ") != "protected_files" {
+		t.Error(cmd.Result.Flags)
+	}
+	for _, outside := range []string{s.Dir, s.Dir + "/absent"} {
+		if cmd := protecting(outside); s.output(cmd) != "" || len(cmd.Result.Flags) != 0 {
+			t.Error(outside, cmd.Result.Flags)
+		}
+	}
+	for range 2 { // the second time, the file is there
+		s.Must("authorize", "--allow", "fs.write:.", "-o", "e.json", "--", "true")
+		s.Must("exec", "--socket", s.socket, "--envelope", "e.json", "--result", "r.json", "--", "true")
+	}
+}
+
+func TestCancellingDuringADrainEndsTheRun(t *testing.T) {
+	s := serve(t, "--drain", "10m")
+	ctx, cancel := context.WithCancel(t.Context())
+	r := s.begin(ctx, s.shell(gated)).expect("ready")
+	must(t, s.process.Process.Signal(syscall.SIGTERM))
+	eventually(t, "the server takes no connection", func() bool {
+		_, _, err := s.client.Outcome(ctx, r.cmd.Envelope)
+		return err != nil
+	})
+	cancel()
+	if reason := r.result().Reason; reason != envelope.OutcomeUnknown {
+		t.Error(reason)
+	}
+	eventually(t, "the run is cancelled", func() bool { return strings.Contains(rig.Read(t, s.log), `"ended_by":"cancelled"`) })
 }
 
 func TestInputThatIsCutOffNeverPassesForTheWhole(t *testing.T) {
@@ -183,6 +226,10 @@ func TestInputThatIsCutOffNeverPassesForTheWhole(t *testing.T) {
 	conn := s.send(head("POST /v1/exec", len(message)+100) + message)
 	s.await(cmd, "running")
 	_, _ = io.WriteString(conn, `{"stdin": 7}`)
+	answer, err := io.ReadAll(conn)
+	if err != nil || !bytes.Contains(answer, []byte("Connection: close")) || !regexp.MustCompile(`"message":"[^"]`).Match(answer) {
+		t.Errorf("%v: %.400s", err, answer)
+	}
 	wantEnd(t, s.await(cmd, "done"), "cancelled", 124)
 	if _, err := os.Stat(s.Work + "/whole"); err == nil {
 		t.Error("the workload saw an end of its input")
