@@ -87,12 +87,12 @@ func TestChangingAnySignedFieldIsRefused(t *testing.T) {
 func TestChangingAnyPartOfTheRequestIsRefused(t *testing.T) {
 	of := reflect.ValueOf
 	command := envelope.Request{Argv: []string{"echo", "a b", "--token", "one"}, Cwd: "/srv/app", Env: map[string]string{"A": "1"}, Stdin: envelope.StdinStream}
-	file := envelope.Request{Kind: envelope.KindWriteFile, Path: "/srv/app/file"}
+	file := envelope.Request{Kind: envelope.KindWriteFile, Path: "/srv/app/file", Content: new("")}
 	changes := map[string]struct {
 		from   envelope.Request
 		values []reflect.Value
 	}{
-		"Kind": {file, []reflect.Value{of(envelope.KindReadFile), of(envelope.KindListDir)}},
+		"Kind": {envelope.Request{Kind: envelope.KindReadFile, Path: file.Path}, []reflect.Value{of(envelope.KindListDir)}},
 		"Argv": {command, []reflect.Value{
 			of([]string{"/bin/echo", "a b", "--token", "one"}), of([]string{"echo", "a", "b", "--token", "one"}),
 			of([]string{"echo", "a b", "--token", "two"}), of([]string{"echo", "a b", "--token", "one", ""}), of([]string{"echo", "a b"}),
@@ -104,7 +104,7 @@ func TestChangingAnyPartOfTheRequestIsRefused(t *testing.T) {
 		"Input":         {newScene(0).Request, []reflect.Value{of([]byte("inpuT")), of([]byte{})}},
 		"Path":          {file, []reflect.Value{of("/srv/app/other")}},
 		"Content":       {file, []reflect.Value{of(new("text"))}},
-		"ContentBase64": {file, []reflect.Value{of(envelope.Base64{0})}},
+		"ContentBase64": {envelope.Request{Kind: file.Kind, Path: file.Path, ContentBase64: envelope.Base64{1}}, []reflect.Value{of(envelope.Base64{0})}},
 	}
 	walk(t, reflect.TypeFor[envelope.Request](), slices.Sorted(maps.Keys(changes)), func(t *testing.T, name string, index []int) {
 		for _, value := range changes[name].values {

@@ -25,6 +25,7 @@ const (
 	HostUnsupported    Kind = "host_unsupported"
 	BadGrantPath       Kind = "bad_grant_path"
 	DenyNotEnforceable Kind = "deny_not_enforceable"
+	Unwritable         Kind = "ledger_unavailable"
 	DeviceBusy         Kind = "device_busy"
 	CommandNotFound    Kind = "command_not_found"
 	NotExecutable      Kind = "not_executable"

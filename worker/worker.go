@@ -121,7 +121,9 @@ func (w *Worker) protected(s *scope) (names []string, err error) {
 	default:
 		return nil, nil
 	}
-	if err != nil {
+	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.ENOSPC) {
+		return nil, &Fault{Unwritable, "cannot write to the state folder: " + err.Error(), "make its disk writable, with room to spare"}
+	} else if err != nil {
 		return nil, &Fault{BadGrantPath, "cannot protect the Git repositories in the grant: " + err.Error(), "mend that, or grant a narrower folder"}
 	}
 	if names = w.git.ReadOnly(); self() != "" && s.writable(self()) {
