@@ -26,7 +26,7 @@ func oneShot(h *host) {
 		times := interleave(n,
 			func() time.Duration { return whole(h.exec(argv, folders)) },
 			func() time.Duration { return whole(bubblewrap(argv, folders)) },
-			func() time.Duration { return whole(exec.Command(argv[0], argv[1:]...)) },
+			func() time.Duration { return whole(unconfined(argv)) },
 		)
 		row("`"+strings.Join(argv, " ")+"`", ms(times[0].median()), ms(times[1].median()), ratio(times[0].median(), times[1].median()),
 			ms(times[0].at(0.99)), ms(times[2].median()), resident(h.exec(argv, folders)))

@@ -91,3 +91,10 @@ func whole(command *exec.Cmd) time.Duration {
 		}
 	})
 }
+
+// unconfined returns a plain command, with as little environment as the others have.
+func unconfined(argv []string) *exec.Cmd {
+	command := exec.Command(argv[0], argv[1:]...)
+	command.Env = []string{"PATH=/usr/bin"}
+	return command
+}

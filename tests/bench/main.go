@@ -35,7 +35,7 @@ func main() {
 			h := newHost()
 			fmt.Printf("\n## %s (uid %d; one sync costs %s)\n\n", s.name, os.Geteuid(), ms(h.syncCost()))
 			s.run(h)
-			check(os.RemoveAll(h.dir))
+			defer os.RemoveAll(h.dir) // at the end: ext4 without a journal is slow to reuse inodes
 		}
 	}
 }

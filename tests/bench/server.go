@@ -18,6 +18,7 @@ func (h *host) serve() (c *client.Client, socket string, stop func()) {
 	socket = h.dir + "/socket"
 	server := h.talos("serve", "--socket", socket)
 	server.Stderr = must(os.Create(h.dir + "/log"))
+	server.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM} // if a benchmark fails
 	check(server.Start())
 	for range 1000 {
 		if _, err := os.Stat(socket); err == nil {

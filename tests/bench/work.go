@@ -23,7 +23,7 @@ func compile(h *host) {
 	argv := []string{"/usr/bin/make", "-s", "-B", "-j2", "-C", h.work}
 	times := interleave(5,
 		func() time.Duration { return whole(h.exec(argv, h.folders(1))) },
-		func() time.Duration { return whole(exec.Command(argv[0], argv[1:]...)) },
+		func() time.Duration { return whole(unconfined(argv)) },
 	)
 	heading("job", "talos exec", "unconfined", "ratio")
 	row(fmt.Sprintf("`make -j2`, %d C files", files), ms(times[0].median()), ms(times[1].median()), ratio(times[0].median(), times[1].median()))
