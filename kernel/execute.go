@@ -27,6 +27,7 @@ type Call struct {
 	Request   envelope.Request
 	Streams   worker.Streams // Stdin counts only if the request declares a stream
 	Protect   []string       // files that the caller will write, and the workload must not
+	Ready     func()         // if set, returns when the caller is ready for the envelope to be consumed
 	Hide      []string       // the caller's own paths, such as its socket
 
 	// MayProtect, if set, can refuse each file of Protect that the grant lets the workload write.
@@ -180,6 +181,9 @@ func (e *execution) consume(ctx context.Context) error {
 	}
 	if err := e.checkKey(e.rules); err != nil {
 		return err // a run that could not be attested does not start
+	}
+	if e.call.Ready != nil {
+		e.call.Ready()
 	}
 	if ctx.Err() != nil {
 		return envelope.Refuse(envelope.Cancelled, "the call was cancelled before it started", "this call consumed nothing; send the same envelope again")

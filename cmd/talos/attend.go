@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"sync"
 	"syscall"
 	"time"
 
@@ -25,12 +26,17 @@ const reportGrace = 2 * time.Second
 func attend(call *kernel.Call) (ctx context.Context, restore func()) {
 	ctx, end := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 8)
-	signal.Notify(signals, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGPIPE)
-	for _, kind := range []os.Signal{syscall.SIGINT, syscall.SIGHUP} {
-		if !signal.Ignored(kind) { // as under nohup
-			signal.Notify(signals, kind)
+	// Catching signals takes the runtime a millisecond, and matters only once the envelope is consumed.
+	var catching sync.WaitGroup
+	call.Ready = catching.Wait
+	catching.Go(func() {
+		signal.Notify(signals, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGPIPE)
+		for _, kind := range []os.Signal{syscall.SIGINT, syscall.SIGHUP} {
+			if !signal.Ignored(kind) { // as under nohup
+				signal.Notify(signals, kind)
+			}
 		}
-	}
+	})
 	signal.Ignore(syscall.SIGTTIN) // in the background, reading the terminal is then the end of input
 
 	call.Streams.Stdout = reporter{call.Streams.Stdout}

@@ -26,6 +26,7 @@ func executeRemotely(c *cli.Context) error {
 		return out.refuse(err)
 	}
 	attended, restore := attend(&call)
+	call.Ready()
 	ctx, end := context.WithCancelCause(context.Background())
 	defer end(nil)
 	context.AfterFunc(attended, func() {
