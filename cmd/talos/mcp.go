@@ -36,7 +36,9 @@ func serveMCP(c *cli.Context, dir state.Dir) error {
 	}
 	k := kernel.OpenWith(launcher, dir)
 	defer k.Close()
-	ctx, attested := attend(&kernel.Call{}) // for the signals alone
+	var signalsOnly kernel.Call
+	ctx, attested := attend(&signalsOnly)
+	signalsOnly.Ready()
 	defer attested()
 	err = mcp.Serve(ctx, k, mcp.Config{State: dir, Proposal: proposal, Cwd: currentFolder(proposal.Grant, dir), Notices: notices, Version: version()})
 	if signalled, ok := errors.AsType[worker.Ending](context.Cause(ctx)); ok {
