@@ -80,6 +80,9 @@ func execute(c *cli.Context, initialise bool, complete callMaker) error {
 	}
 	var out outputs
 	if err != nil {
+		if launchErr == nil {
+			launcher.Close() // or it would be left for whoever reaps orphans
+		}
 		_ = out.create(c)
 		return out.refuse(err)
 	}
