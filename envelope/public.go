@@ -2,6 +2,7 @@ package envelope
 
 import (
 	"crypto/sha256"
+	"hash"
 	"slices"
 	"unicode/utf8"
 )
@@ -24,10 +25,16 @@ type PublicRequest struct {
 
 // Salted returns the digest of the nonce's 32 characters followed by value.
 func Salted(nonce string, value []byte) Digest {
-	hash := sha256.New()
-	hash.Write([]byte(nonce))
-	hash.Write(value)
-	return DigestOf([sha256.Size]byte(hash.Sum(nil)))
+	salted := NewSalted(nonce)
+	salted.Write(value)
+	return DigestOf([sha256.Size]byte(salted.Sum(nil)))
+}
+
+// NewSalted returns the hash behind Salted, for a value that comes in pieces.
+func NewSalted(nonce string) hash.Hash {
+	salted := sha256.New()
+	salted.Write([]byte(nonce))
+	return salted
 }
 
 // Public checks r and returns its public form under nonce.

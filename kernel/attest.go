@@ -168,9 +168,7 @@ type inputMeter struct {
 }
 
 func newInputMeter(nonce string, from io.Reader) *inputMeter {
-	m := &inputMeter{from: cmp.Or(from, io.MultiReader()), hash: sha256.New()}
-	m.hash.Write([]byte(nonce))
-	return m
+	return &inputMeter{from: cmp.Or(from, io.MultiReader()), hash: envelope.NewSalted(nonce)}
 }
 
 func (m *inputMeter) Read(buffer []byte) (int, error) {

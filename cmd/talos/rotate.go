@@ -44,7 +44,7 @@ func nextKey(c *cli.Context) (*envelope.PrivateKey, error) {
 	if !c.IsSet("key") {
 		return envelope.GenerateKey()
 	}
-	file, err := readInput("key", c.String("key"), maxKeyFileSize)
+	file, err := readInput("key", c.String("key"), state.MaxKeySize)
 	if err != nil {
 		return nil, err
 	}

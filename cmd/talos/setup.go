@@ -71,7 +71,7 @@ func addTrust(c *cli.Context, dir state.Dir) error {
 	if c.NArg() != 1 {
 		return usage(c, "give one %s", c.Command.ArgsUsage)
 	}
-	file, err := readInput("key", c.Args().First(), maxKeyFileSize)
+	file, err := readInput("key", c.Args().First(), state.MaxKeySize)
 	if err != nil {
 		return err
 	}

@@ -10,12 +10,11 @@ import (
 	"runtime"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/kernel/state"
 	"golang.org/x/crypto/ssh"
 	"golang.org/x/crypto/ssh/agent"
 	"golang.org/x/term"
 )
-
-const maxKeyFileSize = 64 << 10
 
 // signApproval signs with a key file: directly, through ssh-agent if that holds the key, or after
 // asking for its passphrase. A hardware key works through the agent.
@@ -23,7 +22,7 @@ func signApproval(keyFile string, text []byte) ([]byte, error) {
 	unusable := func(cause, next string) ([]byte, error) {
 		return nil, envelope.Refuse(envelope.BadInput, "cannot sign with "+envelope.Quote(keyFile)+": "+cause, next)
 	}
-	file, err := readInput("key", keyFile, maxKeyFileSize)
+	file, err := readInput("key", keyFile, state.MaxKeySize)
 	if err != nil {
 		return nil, err
 	}
@@ -63,7 +62,7 @@ func signApproval(keyFile string, text []byte) ([]byte, error) {
 
 // publicHalf returns the key in the file, or in the .pub file beside it, or nil.
 func publicHalf(keyFile string, content []byte) ssh.PublicKey {
-	beside, _ := readInput("key", keyFile+".pub", maxKeyFileSize)
+	beside, _ := readInput("key", keyFile+".pub", state.MaxKeySize)
 	key, _, _, _, _ := ssh.ParseAuthorizedKey(bytes.Join([][]byte{content, beside}, []byte("\n")))
 	return key
 }

@@ -26,6 +26,9 @@ const (
 	Cache       = "cache"
 )
 
+// MaxKeySize bounds any key file.
+const MaxKeySize = 64 << 10
+
 // A Dir is a state folder, by its real path. It need not exist yet.
 type Dir string
 
@@ -132,8 +135,7 @@ func (d Dir) Trust() (policy.Trust, error) {
 
 // Key returns IssuerKey or EvidenceKey.
 func (d Dir) Key(name string) (*envelope.PrivateKey, error) {
-	const maxKeySize = 64 << 10
-	file, err := d.read(name, maxKeySize)
+	file, err := d.read(name, MaxKeySize)
 	if err != nil {
 		return nil, err
 	}
