@@ -36,7 +36,7 @@ func BenchmarkVerify(b *testing.B) {
 	}
 	outer, inner := must(envelope.Decode[bundleFile](file)).DSSE, authorized(0, request, 0).Envelope
 	outerPAE, innerPAE := outer.PAE(), inner.PAE()
-	text := []byte(checkpointText(newLogKey(hostKey.Public()).origin, h.tree.at(h.tree.size)))
+	text := []byte(checkpointText(newLogKey(hostKey.Public(), audience).origin, h.tree.at(h.tree.size)))
 	signature := hostKey.Sign(text)
 	var whole, bare time.Duration
 	for b.Loop() {

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
-	"golang.org/x/mod/sumdb/note"
 	"golang.org/x/mod/sumdb/tlog"
 
 	"github.com/talos/talos/envelope"
@@ -30,10 +29,11 @@ type bundleFile struct {
 
 // Inclusion shows that a log holds a leaf.
 type Inclusion struct {
-	Index int64
-	Leaf  []byte
-	Proof []tlog.Hash
-	Tree  tlog.Tree
+	Index    int64
+	Leaf     []byte
+	Proof    []tlog.Hash
+	Tree     tlog.Tree
+	Audience string // the ledger's when it took the leaf
 }
 
 // Bundle returns the bundle file for a DSSE that Sign made, once the log holds its leaf.
@@ -42,7 +42,7 @@ func Bundle(key *envelope.PrivateKey, dsse []byte, in Inclusion) ([]byte, error)
 	if !ok {
 		return nil, errors.New("the signed statement is not a JSON object")
 	}
-	checkpoint, err := Checkpoint(key, in.Tree)
+	checkpoint, err := Checkpoint(key, in.Audience, in.Tree)
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +82,7 @@ func parsePath(path string) (in Inclusion, ok bool) {
 }
 
 // openProof returns an inclusion that holds under a checkpoint signed by one of keys.
-func openProof(proof string, keys note.Verifiers) (*Inclusion, *fault) {
+func openProof(proof string, keys logKeys) (*Inclusion, *fault) {
 	if proof == "" {
 		return nil, fail(Incomplete, "the bundle has no proof that the log holds it")
 	}

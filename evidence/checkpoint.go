@@ -21,6 +21,8 @@ import (
 // maxTreeSize keeps package tlog away from sizes near 2^63, on which it does not return.
 const maxTreeSize = 1 << 53
 
+const originPrefix = "talos/"
+
 // A logKey is an evidence key as package note sees it. That package's own keys use the standard
 // library's Ed25519, whose first use costs a process 2 ms.
 type logKey struct {
@@ -30,11 +32,13 @@ type logKey struct {
 	private *envelope.PrivateKey // nil in a verifier
 }
 
-// newLogKey names the log after its key, so that the name outlives a change of audience.
-func newLogKey(public envelope.PublicKey) logKey {
+// newLogKey names a log after its key and its ledger's audience. A recovery may fork the log, and
+// always changes the audience, so no two checkpoints of one origin are inconsistent, as C2SP demands.
+// The earliest bundles have an origin without an audience.
+func newLogKey(public envelope.PublicKey, audience string) logKey {
 	const ed25519Type = "\x01"
 	name := sha256.Sum256(public.Ed25519())
-	origin := "talos/" + hex.EncodeToString(name[:16])
+	origin := strings.TrimSuffix(originPrefix+hex.EncodeToString(name[:16])+"/"+audience, "/")
 	id := sha256.Sum256(slices.Concat([]byte(origin+"\n"+ed25519Type), public.Ed25519()))
 	return logKey{origin: origin, hash: binary.BigEndian.Uint32(id[:]), public: public}
 }
@@ -44,32 +48,44 @@ func (k logKey) KeyHash() uint32                    { return k.hash }
 func (k logKey) Sign(text []byte) ([]byte, error)   { return k.private.Sign(text), nil }
 func (k logKey) Verify(text, signature []byte) bool { return k.public.Verify(text, signature) }
 
-// logKeys returns every key that may sign a checkpoint.
-func logKeys(trust policy.Trust) note.Verifiers {
-	var keys []note.Verifier
-	for _, root := range trust.Keys {
-		key := newLogKey(root.Key)
-		if root.Role == policy.RoleEvidence && !slices.ContainsFunc(keys, func(k note.Verifier) bool { return k.Name() == key.origin }) {
-			keys = append(keys, key)
+// logKeys are the roots whose evidence keys may sign a checkpoint, under any audience.
+type logKeys []policy.Root
+
+// find returns the key that an origin names, and its host.
+func (roots logKeys) find(origin string) (key logKey, host string) {
+	_, audience, _ := strings.Cut(strings.TrimPrefix(origin, originPrefix), "/")
+	for _, root := range roots {
+		if root.Role != policy.RoleEvidence {
+			continue
+		}
+		if key := newLogKey(root.Key, audience); key.origin == origin {
+			return key, root.Name
 		}
 	}
-	return note.VerifierList(keys...)
+	return logKey{}, ""
+}
+
+func (roots logKeys) Verifier(origin string, hash uint32) (note.Verifier, error) {
+	if key, _ := roots.find(origin); key.origin == origin && key.hash == hash {
+		return key, nil
+	}
+	return nil, &note.UnknownVerifierError{Name: origin, KeyHash: hash}
 }
 
 func checkpointText(origin string, tree tlog.Tree) string {
 	return fmt.Sprintf("%s\n%d\n%s\n", origin, tree.N, tree.Hash)
 }
 
-// Checkpoint returns the C2SP checkpoint of tree, as a signed note.
-func Checkpoint(key *envelope.PrivateKey, tree tlog.Tree) ([]byte, error) {
-	signer := newLogKey(key.Public())
+// Checkpoint returns the C2SP checkpoint of a tree that a ledger had under an audience, as a signed note.
+func Checkpoint(key *envelope.PrivateKey, audience string, tree tlog.Tree) ([]byte, error) {
+	signer := newLogKey(key.Public(), audience)
 	signer.private = key
 	return note.Sign(&note.Note{Text: checkpointText(signer.origin, tree)}, signer)
 }
 
 // openCheckpoint returns the tree that one of keys signed. Signatures of other keys, such as a
 // witness's, are ignored.
-func openCheckpoint(signed []byte, keys note.Verifiers) (tlog.Tree, *fault) {
+func openCheckpoint(signed []byte, keys logKeys) (tlog.Tree, *fault) {
 	opened, err := note.Open(signed, keys)
 	if _, ok := errors.AsType[*note.UnverifiedNoteError](err); ok {
 		return tlog.Tree{}, fail(NotRun, "the checkpoint is signed by no trusted evidence key")
@@ -102,11 +118,10 @@ func (a *audit) openCheckpointFile(file []byte) (tree tlog.Tree, host string, ba
 		return tree, "", fail(Unreadable, "the checkpoint is not text")
 	}
 	signed := strings.ReplaceAll(strings.TrimSpace(string(text)), "\r\n", "\n") + "\n"
-	tree, bad = openCheckpoint([]byte(signed), a.logKeys)
-	for _, root := range a.Trust.Keys {
-		if bad == nil && root.Role == policy.RoleEvidence && strings.HasPrefix(signed, newLogKey(root.Key).origin+"\n") {
-			host = root.Name
-		}
+	keys := logKeys(a.Trust.Keys)
+	if tree, bad = openCheckpoint([]byte(signed), keys); bad == nil {
+		origin, _, _ := strings.Cut(signed, "\n")
+		_, host = keys.find(origin)
 	}
 	return tree, host, bad
 }

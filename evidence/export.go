@@ -24,7 +24,7 @@ const (
 
 // WriteLog exports a log for auditors, given all its leaves in order. It makes dir if need be, and
 // overwrites nothing. The checkpoint comes last, so an export that was cut short never verifies.
-func WriteLog(dir string, key *envelope.PrivateKey, leaves iter.Seq2[[]byte, error]) (tlog.Tree, error) {
+func WriteLog(dir string, key *envelope.PrivateKey, audience string, leaves iter.Seq2[[]byte, error]) (tlog.Tree, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return tlog.Tree{}, err
 	}
@@ -51,7 +51,7 @@ func WriteLog(dir string, key *envelope.PrivateKey, leaves iter.Seq2[[]byte, err
 		return tlog.Tree{}, err
 	}
 	head := tree.at(tree.size)
-	return head, createFile(dir, checkpointFile, only(Checkpoint(key, head)))
+	return head, createFile(dir, checkpointFile, only(Checkpoint(key, audience, head)))
 }
 
 // only is the content of a file that is made in one piece.

@@ -109,7 +109,7 @@ func (h *host) append(leaf envelope.Leaf) Inclusion {
 	index, data := h.tree.size, must(envelope.Canonical(leaf))
 	h.leaves = append(h.leaves, data)
 	h.tree.add(data)
-	return Inclusion{index, data, must(tlog.ProveRecord(h.tree.size, index, &h.tree)), h.tree.at(h.tree.size)}
+	return Inclusion{index, data, must(tlog.ProveRecord(h.tree.size, index, &h.tree)), h.tree.at(h.tree.size), audience}
 }
 
 func (h *host) consume(x Execution) {
@@ -133,7 +133,7 @@ func (h *host) run(x Execution) []byte {
 	return h.verdict(x)
 }
 
-func (h *host) checkpoint() []byte { return must(Checkpoint(h.key, h.tree.at(h.tree.size))) }
+func (h *host) checkpoint() []byte { return must(Checkpoint(h.key, audience, h.tree.at(h.tree.size))) }
 
 func (h *host) all(yield func([]byte, error) bool) {
 	for _, leaf := range h.leaves {
@@ -145,7 +145,7 @@ func (h *host) all(yield func([]byte, error) bool) {
 
 func (h *host) export(t *testing.T) string {
 	dir := filepath.Join(t.TempDir(), "log")
-	must(WriteLog(dir, h.key, h.all))
+	must(WriteLog(dir, h.key, audience, h.all))
 	return dir
 }
 

@@ -148,12 +148,12 @@ func TestOldBundlesVerifyAfterTheHostsKeyChanges(t *testing.T) {
 
 func TestFailedExportHasNoCheckpointAndNoneIsOverwritten(t *testing.T) {
 	h, dir, _ := history(t)
-	if _, err := WriteLog(h.export(t), hostKey, h.all); !errors.Is(err, os.ErrExist) {
+	if _, err := WriteLog(h.export(t), hostKey, audience, h.all); !errors.Is(err, os.ErrExist) {
 		t.Errorf("a second export gave %v", err)
 	}
 	for _, last := range []error{os.ErrClosed, nil} {
 		out := t.TempDir()
-		if _, err := WriteLog(out, hostKey, func(yield func([]byte, error) bool) { _ = yield(h.leaves[0], nil) && yield([]byte("a\nb"), last) }); err == nil {
+		if _, err := WriteLog(out, hostKey, audience, func(yield func([]byte, error) bool) { _ = yield(h.leaves[0], nil) && yield([]byte("a\nb"), last) }); err == nil {
 			t.Error("a broken log was exported")
 		}
 		expectPaths(t, Verifier{Trust: trust, LogDirs: []string{out}}, Incomplete, "checkpoint", dir)

@@ -6,8 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/mod/sumdb/note"
-
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/policy"
 )
@@ -25,7 +23,6 @@ type Verifier struct {
 type audit struct {
 	Verifier
 	issuers []envelope.Issuer
-	logKeys note.Verifiers
 
 	logs, kept []input
 	inherited  *fault           // the worst of theirs
@@ -33,7 +30,7 @@ type audit struct {
 }
 
 func (v Verifier) begin() *audit {
-	a := &audit{Verifier: v, issuers: v.Trust.Issuers(), logKeys: logKeys(v.Trust), users: map[runID]string{}}
+	a := &audit{Verifier: v, issuers: v.Trust.Issuers(), users: map[runID]string{}}
 	a.openInputs()
 	return a
 }
@@ -50,7 +47,7 @@ func (a *audit) verify(file []byte, inherited *fault) Report {
 	if bad != nil {
 		return worst(bad, inherited).report("")
 	}
-	in, proofFault := openProof(bundle.Proof, note.VerifierList(newLogKey(host.Key)))
+	in, proofFault := openProof(bundle.Proof, logKeys{host})
 	s, bad := openStatement(bundle.DSSE)
 	if bad != nil {
 		if report, is := a.verifySelftest(bundle, host, inherited); is {

@@ -217,7 +217,7 @@ func TestNoChangedByteVerifies(t *testing.T) {
 func TestNoRespelledProofVerifies(t *testing.T) {
 	file := newHost().run(approved(1))
 	proof := must(envelope.Decode[bundleFile](file)).Proof
-	keys := logKeys(trust)
+	keys := logKeys(trust.Keys)
 	for i := range len(proof) {
 		changed := []string{proof[:i] + proof[i+1:], proof[:i]}
 		for _, extra := range []string{"\r", "\n", " ", "0", "+", "="} {
@@ -322,14 +322,14 @@ func TestCheckpointIsAnOrdinarySignedNote(t *testing.T) {
 	origin, _, _ := strings.Cut(string(h.checkpoint()), "\n")
 	opened := must(note.Open(h.checkpoint(), note.VerifierList(must(note.NewVerifier(must(note.NewEd25519VerifierKey(origin, hostKey.Public().Ed25519())))))))
 
-	witness := newLogKey(strangerKey.Public())
+	witness := newLogKey(strangerKey.Public(), "")
 	witness.private = strangerKey
 	cosigned := must(note.Sign(opened, witness))
 	resaved := append([]byte("\ufeff"), bytes.ReplaceAll(bytes.TrimSpace(h.checkpoint()), []byte("\n"), []byte("\r\n"))...)
 	for _, kept := range [][]byte{cosigned, resaved} {
 		expect(t, Verifier{Trust: trust, Checkpoints: []Kept{{Content: kept}}}.Verify(file), Verified, "")
 	}
-	for _, kept := range [][]byte{{}, must(Checkpoint(hostKey, tlog.Tree{N: 1<<63 - 1})), must(Checkpoint(hostKey, tlog.Tree{N: -1}))} {
+	for _, kept := range [][]byte{{}, must(Checkpoint(hostKey, audience, tlog.Tree{N: 1<<63 - 1})), must(Checkpoint(hostKey, audience, tlog.Tree{N: -1}))} {
 		expect(t, Verifier{Trust: trust, Checkpoints: []Kept{{Content: kept}}}.Verify(file), Unreadable, "checkpoint")
 	}
 }
@@ -354,7 +354,7 @@ func FuzzBundle(f *testing.F) {
 	a := verifier.begin()
 	f.Fuzz(func(t *testing.T, data []byte) {
 		a.verify(data, nil)
-		_, _ = openProof(string(data), a.logKeys)
+		_, _ = openProof(string(data), trust.Keys)
 		signed := Signed{DSSE: must(envelope.SignDSSE(hostKey, PayloadType, data).Canonical())}
 		s, err := envelope.Decode[statement](data)
 		if again, signErr := sign(hostKey, s); err == nil && signErr == nil {

@@ -98,7 +98,7 @@ func TestEachRefusalHasItsReasonAndChangesNothing(t *testing.T) {
 	} {
 		wantReason(t, run(l, c.claim), c.reason)
 	}
-	if must(l.Verify()) != before {
+	if must(l.Verify()) != before.Tree {
 		t.Fatal("a refusal changed the log")
 	}
 	ahead := refusalLeaf
@@ -228,7 +228,7 @@ func TestStreamsAreSnapshotsAndForgetDropsOnlyBundles(t *testing.T) {
 		f.append(must(leaf, err).Data)
 		must(l.Record(refusalLeaf, nil, nil))
 	}
-	if f.tree() != head {
+	if f.tree() != head.Tree {
 		t.Fatal("the leaves are not those of the snapshot")
 	}
 	for range l.Leaves() {

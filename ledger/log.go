@@ -1,6 +1,8 @@
 package ledger
 
 import (
+	"math/bits"
+
 	"golang.org/x/mod/sumdb/tlog"
 
 	"github.com/talos/talos/envelope"
@@ -8,10 +10,20 @@ import (
 
 // An Inclusion proves that a leaf is the last of a tree.
 type Inclusion struct {
-	Index int64
-	Leaf  []byte
-	Proof []tlog.Hash
-	Tree  tlog.Tree // of size Index+1
+	Index    int64
+	Leaf     []byte
+	Proof    []tlog.Hash
+	Tree     tlog.Tree // of size Index+1
+	Audience string    // the ledger's at that size, which names the log in a checkpoint
+}
+
+// storedProof is what the table of bundles holds of in. The earliest rows end before the audience.
+func (in Inclusion) storedProof() []byte { return append(packHashes(in.Proof), in.Audience...) }
+
+// splitProof is the inverse. A proof has a hash for each set bit of its index.
+func splitProof(stored []byte, index int64) (hashes []byte, audience string) {
+	size := min(len(stored), bits.OnesCount64(uint64(index))*tlog.HashSize)
+	return stored[:size], string(stored[size:])
 }
 
 // checkLeaf refuses a leaf before it can fail a commit that others share.
@@ -57,18 +69,24 @@ func (t *tx) record(leaf envelope.Leaf, dsse []byte, closes *Consumption) (Inclu
 	}
 	inclusion := t.append(leaf)
 	if len(dsse) > 0 {
-		t.exec("INSERT INTO bundles VALUES(?, ?, ?)", inclusion.Index, t.key.seal(packHashes(inclusion.Proof), proofOf(inclusion.Leaf), inclusion.Index), dsse)
+		t.exec("INSERT INTO bundles VALUES(?, ?, ?)", inclusion.Index, t.key.seal(inclusion.storedProof(), proofOf(inclusion.Leaf), inclusion.Index), dsse)
 	}
 	return inclusion, nil
 }
 
-// Head returns the size and the root of the log.
-func (l *Ledger) Head() (tree tlog.Tree, err error) {
+// A Head is the size and the root of the log, and the ledger's audience at that size.
+type Head struct {
+	tlog.Tree
+	Audience string
+}
+
+// Head returns where the log ends.
+func (l *Ledger) Head() (head Head, err error) {
 	err = l.read(func(t *tx) error {
-		tree = t.log.tree()
+		head = Head{t.log.tree(), t.audience}
 		return nil
 	})
-	return tree, err
+	return head, err
 }
 
 // Forget drops the stored bundles of these leaves, once the caller has archived them. The leaves

@@ -50,7 +50,7 @@ func testMigrationKeepsTheLogWhileRunsGoOn(t *testing.T) {
 	must(l.Verify())
 	var log frontier
 	for leaf, err := range l.Leaves() {
-		if log.append(must(leaf, err).Data); log.size == before.N && log.tree() != before {
+		if log.append(must(leaf, err).Data); log.size == before.N && log.tree() != before.Tree {
 			t.Fatal("the log does not carry on")
 		}
 	}

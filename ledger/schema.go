@@ -59,7 +59,7 @@ func (h *head) apply(leaf envelope.Leaf, data []byte) Inclusion {
 		h.audience, h.floor, h.clock, h.halt = leaf.Audience, leaf.Floor, leaf.Time, index
 	}
 	proof := h.log.append(data)
-	return Inclusion{Index: index, Leaf: data, Proof: proof, Tree: h.log.tree()}
+	return Inclusion{Index: index, Leaf: data, Proof: proof, Tree: h.log.tree(), Audience: h.audience}
 }
 
 // A tx is a transaction, and the head as it has left it so far.

@@ -68,8 +68,9 @@ func (l *Ledger) Bundles() iter.Seq2[Stored, error] {
 		if t.parse(index, leaf).Bundle != envelope.Sum(dsse) { // a writer may have come after the verification
 			t.fail(errCorrupt(fmt.Sprintf("the stored bundle of leaf %d is not the one that it names", index)))
 		}
-		proof := t.hashes(t.unseal(sealed, proofOf(leaf), index))
-		return Stored{Inclusion{index, leaf, proof, tlog.Tree{N: index + 1, Hash: climb(tlog.RecordHash(leaf), proof)}}, dsse}, len(leaf) + len(dsse)
+		hashes, audience := splitProof(t.unseal(sealed, proofOf(leaf), index), index)
+		proof := t.hashes(hashes)
+		return Stored{Inclusion{index, leaf, proof, tlog.Tree{N: index + 1, Hash: climb(tlog.RecordHash(leaf), proof)}, audience}, dsse}, len(leaf) + len(dsse)
 	})
 }
 

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"golang.org/x/mod/sumdb/tlog"
 
@@ -173,7 +174,12 @@ func (a *audit) bundleAgrees(inclusion Inclusion, leaf envelope.Leaf) bool {
 	if !r.found() {
 		return true // archived
 	}
-	agrees := bytes.Equal(r.blob(0), a.key.seal(packHashes(inclusion.Proof), proofOf(inclusion.Leaf), inclusion.Index)) && envelope.Sum(r.blob(1)) == leaf.Bundle
+	// The log does not hold the ledger's first audience, so only its form can be checked.
+	_, audience := splitProof(r.blob(0), inclusion.Index)
+	if inclusion.Audience = ""; len(audience) >= audienceSize && strings.Trim(audience[:audienceSize], "0123456789abcdef") == "" {
+		inclusion.Audience = audience[:audienceSize]
+	}
+	agrees := bytes.Equal(r.blob(0), a.key.seal(inclusion.storedProof(), proofOf(inclusion.Leaf), inclusion.Index)) && envelope.Sum(r.blob(1)) == leaf.Bundle
 	if a.bundles++; !agrees && a.recovery != nil {
 		a.recovery.dropped = append(a.recovery.dropped, inclusion.Index)
 		return true

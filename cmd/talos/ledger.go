@@ -89,15 +89,15 @@ func headOf(tree tlog.Tree) logHead { return logHead{Size: tree.N, Root: tree.Ha
 
 func printCheckpoint(c *cli.Context, dir state.Dir, log *ledger.Ledger) error {
 	key, keyErr := dir.Key(state.EvidenceKey)
-	tree, err := log.Head()
+	head, err := log.Head()
 	if err := cmp.Or(keyErr, err); err != nil {
 		return err
 	}
-	note, err := evidence.Checkpoint(key, tree)
+	note, err := evidence.Checkpoint(key, head.Audience, head.Tree)
 	if err != nil || !c.Bool("json") {
 		return printBytes(note, err)
 	}
-	return printJSON(logHead{tree.N, tree.Hash.String(), string(note)})
+	return printJSON(logHead{head.N, head.Hash.String(), string(note)})
 }
 
 func verifyLedger(c *cli.Context, _ state.Dir, log *ledger.Ledger) error {
@@ -169,7 +169,8 @@ func recoverLedger(c *cli.Context, dir state.Dir) error {
 		return err
 	}
 	kernel.CloseOrphans(dir, log)
-	sentence := "Recovered: " + recovery.Note + ".\nNo earlier envelope can run. Issuers on other hosts need a new `talos policy export`."
+	sentence := "Recovered: " + recovery.Note + ".\nNo earlier envelope can run. Issuers on other hosts need a new `talos policy export`." +
+		"\nCheckpoints have a new origin, under the same key: give auditors a new `talos ledger checkpoint`, and tell them why."
 	if ledger.InFleet(string(dir)) {
 		sentence += "\nThat holds for the whole fleet. Run this also on any host that still refuses with ledger_rolled_back."
 	}

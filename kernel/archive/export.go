@@ -1,6 +1,7 @@
 package archive
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
@@ -13,23 +14,29 @@ import (
 	"github.com/talos/talos/kernel/state"
 )
 
+var errRecovered = envelope.Refuse(envelope.AudienceMismatch, "the ledger was recovered during the export", "export it again, to a new folder")
+
 // Export writes the log, its checkpoint and every policy that was in force to a new or empty folder.
 func (s *Store) Export(to string) (tlog.Tree, error) {
 	if entries, _ := os.ReadDir(to); len(entries) > 0 {
 		return tlog.Tree{}, envelope.Refuse(envelope.BadInput, envelope.Quote(to)+" is not empty", "name a new folder for each export")
 	}
-	key, err := s.dir.Key(state.EvidenceKey)
-	if err != nil {
+	key, keyErr := s.dir.Key(state.EvidenceKey)
+	before, err := s.log.Head()
+	if err := cmp.Or(keyErr, err); err != nil {
 		return tlog.Tree{}, err
 	}
 	if err := s.makeOutside(to); err != nil {
 		return tlog.Tree{}, err
 	}
-	tree, err := evidence.WriteLog(to, key, func(yield func([]byte, error) bool) {
+	tree, err := evidence.WriteLog(to, key, before.Audience, func(yield func([]byte, error) bool) {
 		for leaf, err := range s.log.Leaves() {
 			if !yield(leaf.Data, err) {
 				return
 			}
+		}
+		if after, err := s.log.Head(); err != nil || after.Audience != before.Audience {
+			yield(nil, cmp.Or(err, errRecovered))
 		}
 	})
 	if err != nil {

@@ -49,6 +49,56 @@ func TestForkOfTheWholeStateIsFoundByItsBundleOrACheckpoint(t *testing.T) {
 	h.wantStatus(contradictory, "forked", published)
 }
 
+// C2SP tlog-checkpoint: a log never signs two checkpoints that are inconsistent.
+func TestLogThatForksAtARecoveryTakesAnotherOrigin(t *testing.T) {
+	for name, rollBack := range map[string]func(h host){
+		"the database":     func(h host) { h.restore(h.Dir + "/backup") },
+		"nothing is left":  func(h host) { h.remove("ledger.*") },
+		"the whole folder": func(h host) { h.remove("ledger.*"); h.copy(h.Dir+"/snapshot", h.State) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := newHost(t)
+			h.work()
+			trust := rig.Write(t, h.Dir+"/trust.json", h.Must("trust", "export"))
+			h.Must("ledger", "backup", h.Dir+"/backup")
+			h.copy(h.State, h.Dir+"/snapshot")
+			h.work()
+			kept := h.Must("ledger", "checkpoint")
+			earlier := map[string]string{}
+			for _, file := range h.bundles() {
+				earlier[file] = rig.Read(t, file)
+			}
+			first := h.bundles()[0]
+			rollBack(h)
+			if name != "the whole folder" { // which nothing can notice before the recovery
+				h.Talos("exec", "--envelope", trust, "--", "true") // a refusal that is logged only later
+			}
+			h.Must("ledger", "recover")
+			if name != "nothing is left" {
+				h.check(os.Remove(first))
+			}
+			h.Must("ledger", "rebuild")
+			h.work()
+			origin, _, _ := strings.Cut(kept, "\n")
+			later := []string{h.Must("ledger", "checkpoint"), rig.Read(t, h.export()+"/checkpoint")}
+			for _, file := range h.bundles() {
+				if content := rig.Read(t, file); earlier[file] != "" && content != earlier[file] {
+					t.Error("it was rebuilt with other bytes:", file)
+				} else if earlier[file] == "" {
+					later = append(later, content)
+				}
+			}
+			for _, signed := range later {
+				if strings.Contains(signed, origin+" ") || !strings.Contains(signed, "talos/") {
+					t.Errorf("the other history is signed as %s too:\n%s", origin, signed)
+				}
+			}
+			h.Must("verify-bundle", "--trust", trust, first, h.State+"/evidence")
+			h.wantStatus(contradictory, "did not grow from the kept checkpoint", "--checkpoint", rig.Write(t, h.Dir+"/checkpoint", kept))
+		})
+	}
+}
+
 func TestRefusalWhileTheLedgerWasDownIsLoggedLater(t *testing.T) {
 	h := newHost(t)
 	h.work()
