@@ -173,6 +173,8 @@ func ending(endedBy string) string {
 		return "was ended by its " + endedBy + " limit"
 	case "revoked", "cancelled":
 		return "was " + endedBy
+	case "ledger":
+		return "was ended because the ledger failed, and so could not rule out a revocation,"
 	case "tampered":
 		return "was ended because a denied path was replaced on the host,"
 	}

@@ -54,7 +54,7 @@ func checkShape(x *Execution) *fault {
 		agree(x.Reason != "" && allowed == (x.Reason == envelope.Authorized), "its reason does not go with its verdict"),
 		agree(x.EnvelopeDigest.Valid(), "it names no envelope"),
 		agree(!allowed || run != nil, "it says ALLOW, but has no run"),
-		agree(x.Layer == nil || allowed && x.Layer.ID.Valid() && run != nil && run.EndedBy != "revoked", "it names a layer, but no allowed run that could publish one"),
+		agree(x.Layer == nil || allowed && x.Layer.ID.Valid() && run != nil && run.EndedBy != "revoked" && run.EndedBy != "ledger", "it names a layer, but no allowed run that could publish one"),
 		agree(x.Refused == nil || x.Reason == envelope.OutsideGrant, "it names a refused op, but another reason"),
 		agree(x.Consumed || run == nil, "it has a run, but no consumption"),
 		agree(!x.Consumed || x.Verdict != envelope.Deny, "it says DENY, but has a consumption"),

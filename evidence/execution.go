@@ -62,7 +62,7 @@ type Run struct {
 	StartedAt       int64    `json:"started_at"`
 	EndedAt         int64    `json:"ended_at"`
 	ExitCode        int      `json:"exit_code"`
-	EndedBy         string   `json:"ended_by"` // exit, signal, timeout, memory, output, disk, revoked, cancelled or tampered
+	EndedBy         string   `json:"ended_by"` // exit, signal, timeout, memory, output, disk, revoked, ledger, cancelled or tampered
 	CPUMicros       int64    `json:"cpu_micros"`
 	PeakMemoryBytes int64    `json:"peak_memory_bytes"`
 	Stdin           *Stream  `json:"stdin"` // only for a stream, salted with the nonce
