@@ -124,6 +124,14 @@ func (r Request) Data() []byte {
 	return r.ContentBase64
 }
 
+// Size returns the length of Data, without copying it.
+func (r Request) Size() int {
+	if r.Content != nil {
+		return len(*r.Content)
+	}
+	return len(r.ContentBase64)
+}
+
 // Check refuses a request that is ambiguous, too large, or that no kernel would run.
 func (r Request) Check() error {
 	if err := r.Filled().check(); err != nil {
@@ -152,7 +160,7 @@ func (r Request) check() error {
 			require(r.Kind == KindWriteFile || !hasContent, "only write_file takes content"),
 			require(r.Kind != KindWriteFile || hasContent, `write_file needs content; "content": "" empties the file`),
 			require(r.Content == nil || r.ContentBase64 == nil, `give "content" or "content_base64", not both`),
-			require(len(r.Data()) <= MaxInputSize, "the content is larger than 64 MiB"),
+			require(r.Size() <= MaxInputSize, "the content is larger than 64 MiB"),
 			CheckPath("path", r.Path))
 	default:
 		return fmt.Errorf("unknown kind %s: use argv, read_file, write_file, delete_file, list_dir, publish, list_draft, discard_draft, query_model, set_property, create_entity or delete_entity", Quote(string(r.Kind)))

@@ -10,11 +10,21 @@ import (
 // the expression is compiled and run only for text that does.
 type secretPattern struct {
 	clue       string
+	characters uint64 // of the clue
 	expression func() *regexp.Regexp
 }
 
 func pattern(clue, expression string) secretPattern {
-	return secretPattern{clue, sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(expression) })}
+	return secretPattern{clue, characterSet(clue), sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(expression) })}
+}
+
+// characterSet has a bit for each byte of text, the same for both cases of a letter. Text that lacks
+// one of a clue's bits cannot hold the clue, and most text lacks one of every clue's.
+func characterSet(text string) (set uint64) {
+	for i := range len(text) {
+		set |= 1 << (text[i]&0x40>>1 | text[i]&0x1f)
+	}
+	return set
 }
 
 // secretPatterns is version 1 of the list. It decides the request digest, so it changes only with
@@ -43,16 +53,25 @@ var secretFlags = []string{"--password", "--token", "--secret", "--api-key"}
 
 // LooksSecret reports whether text holds something shaped like a credential.
 func LooksSecret(text string) bool {
-	lower := strings.Map(func(r rune) rune {
-		if 'A' <= r && r <= 'Z' {
-			return r + 'a' - 'A'
-		}
-		return r
-	}, text)
+	characters := characterSet(text)
+	var lower string
 	for _, p := range secretPatterns {
+		if p.characters&^characters != 0 {
+			continue
+		}
+		if lower == "" {
+			lower = strings.Map(lowerASCII, text)
+		}
 		if strings.Contains(lower, p.clue) && p.expression().MatchString(lower) {
 			return true
 		}
 	}
 	return false
+}
+
+func lowerASCII(r rune) rune {
+	if 'A' <= r && r <= 'Z' {
+		return r + 'a' - 'A'
+	}
+	return r
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -49,13 +50,16 @@ func readRegular(name string, limit int64, check func(*os.File) error) ([]byte, 
 		return nil, err
 	}
 	defer file.Close()
-	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+	info, err := file.Stat()
+	if err != nil || !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a regular file", name)
 	}
 	if err := check(file); err != nil {
 		return nil, err
 	}
-	return io.ReadAll(io.LimitReader(file, limit+1))
+	data := bytes.NewBuffer(make([]byte, 0, min(info.Size(), limit)+bytes.MinRead))
+	_, err = data.ReadFrom(io.LimitReader(file, limit+1))
+	return data.Bytes(), err
 }
 
 func inHome(name string) bool { return name == "~" || strings.HasPrefix(name, "~/") }

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 
 	"github.com/talos/talos/gateway/mcp"
@@ -37,6 +38,7 @@ func serveMCP(c *cli.Context, dir state.Dir) error {
 	}
 	k := kernel.OpenWith(launcher, dir)
 	defer k.Close()
+	defer runtime.KeepAlive(ballast())
 	var signalsOnly kernel.Call
 	ctx, attested := attend(&signalsOnly)
 	signalsOnly.Ready()

@@ -10,6 +10,7 @@ import (
 	"os/signal"
 	"os/user"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -60,6 +61,7 @@ func serve(c *cli.Context, dir state.Dir) error {
 		return err
 	}
 	k.Reside(pool)
+	defer runtime.KeepAlive(ballast())
 
 	// The first signal drains, and the second ends what still runs.
 	signals := make(chan os.Signal, 2)
@@ -80,6 +82,11 @@ func serve(c *cli.Context, dir state.Dir) error {
 		Log: slog.New(slog.NewJSONHandler(os.Stderr, nil)),
 	})
 }
+
+// ballast is never touched, so it takes no memory, but it gives the heap that much room to grow. A resident
+// talos keeps so little that Go would otherwise collect several times in each large call. A higher GOGC would
+// multiply the largest calls' memory instead.
+func ballast() []byte { return make([]byte, 8<<20) }
 
 // readUsers returns the values of a flag that takes USER=VALUE, by uid.
 func readUsers(c *cli.Context, flag, form string) (map[int][]string, error) {

@@ -92,7 +92,7 @@ func (a Answer) texts(request envelope.Request, failed bool) (texts []string) {
 	case request.Kind == envelope.KindArgv:
 		texts = append(texts, fmt.Sprintf("talos: exit status %d", a.ExitCode))
 	case request.Kind == envelope.KindWriteFile:
-		texts = append(texts, fmt.Sprintf("talos: wrote %d bytes to %s", len(request.Data()), envelope.Quote(request.Path)))
+		texts = append(texts, fmt.Sprintf("talos: wrote %d bytes to %s", request.Size(), envelope.Quote(request.Path)))
 	case request.Kind == envelope.KindDeleteFile:
 		texts = append(texts, "talos: deleted "+envelope.Quote(request.Path))
 	case request.Kind.EditsModel():

@@ -1,6 +1,7 @@
 package mcp
 
 import (
+	"bytes"
 	"fmt"
 	"slices"
 	"strings"
@@ -82,6 +83,9 @@ func (e *excerpt) ends(n int) (text string, odd int, whole bool) {
 // escape writes each NUL and each byte that is not UTF-8 as \xhh, and counts them. Unlike
 // envelope.Escape it leaves text exact, since a model may write it back.
 func escape(data []byte) (text string, odd int) {
+	if utf8.Valid(data) && bytes.IndexByte(data, 0) < 0 {
+		return string(data), 0
+	}
 	var out strings.Builder
 	for len(data) > 0 {
 		r, size := utf8.DecodeRune(data)
