@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -151,6 +152,30 @@ func TestAbsentStateIsMadeAndAnUngrantedFolderIsNoDefault(t *testing.T) {
 func TestLimitIsAToolErrorThatSaysWhich(t *testing.T) {
 	s := start(t, rig.NewHost(t), "--timeout", "100ms")
 	if answer, isError := s.call("run", `{"argv": ["sleep", "100"]}`); !isError || answer.EndedBy != "timeout" || len(answer.Notices) != 1 {
+		t.Errorf("%+v", answer)
+	}
+}
+
+func TestLargeCallsSideBySideKeepTheirOwnArguments(t *testing.T) {
+	h := rig.NewHost(t)
+	s := start(t, h, "--allow", "fs.write:.")
+	arguments := func(name string) string {
+		return `{"path": "` + name + `", "content": "` + strings.Repeat(name+`\"\n`, 50_000) + `"}`
+	}
+	var calls sync.WaitGroup
+	for _, name := range strings.Fields("a b c d e f") {
+		calls.Go(func() {
+			if answer, isError := s.call("write_file", arguments(name)); isError || rig.Read(t, h.Work+"/"+name) != strings.Repeat(name+"\"\n", 50_000) {
+				t.Errorf("%s: %+v", name, answer)
+			}
+		})
+	}
+	calls.Wait()
+	s.refused(envelope.MalformedRequest, "read_file", arguments("a"))
+	if _, err := s.send(t.Context(), "no_such_tool", arguments("a")); err == nil {
+		t.Error("an unknown tool answered")
+	}
+	if answer, isError := s.call("write_file", arguments("g")); isError || !strings.HasPrefix(rig.Read(t, h.Work+"/g"), "g") {
 		t.Errorf("%+v", answer)
 	}
 }
