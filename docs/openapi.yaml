@@ -19,6 +19,7 @@ paths:
           content:
             application/json: {schema: {$ref: "#/components/schemas/Answer"}}
             application/x-ndjson: {schema: {$ref: "#/components/schemas/Line"}}
+            application/vnd.talos.frames: {} # server.md, "Streams"
         default: {$ref: "#/components/responses/Refusal"}
   /v1/cancel:
     post:

@@ -63,6 +63,13 @@ func (r *Result) Status() int {
 	return ExitRefused
 }
 
+// LoseOutput keeps a run that finished from passing for a success, when the caller did not get all that it wrote.
+func (r *Result) LoseOutput(cause, next string) {
+	if r.Verdict == Allow && r.EndedBy == "exit" {
+		r.Fail(Refuse(EvidenceFailed, "the run finished, but its output is lost: "+cause, next))
+	}
+}
+
 // Fail makes r the result of a failure.
 func (r *Result) Fail(failure error) {
 	r.Reason = ReasonOf(failure)

@@ -42,7 +42,7 @@ func (c *Client) post(ctx context.Context, path string, body io.Reader) (io.Read
 	if err != nil {
 		return nil, err
 	}
-	request.Header.Set("Accept", wire.Lines)
+	request.Header.Set("Accept", wire.Frames)
 	response, err := c.transport.RoundTrip(request)
 	if err != nil {
 		return nil, err
@@ -71,14 +71,10 @@ func ask[T any](ctx context.Context, c *Client, path string, file []byte, signal
 func (c *Client) Outcome(ctx context.Context, envelopeFile []byte) (progress string, result *envelope.Result, err error) {
 	outcome, err := ask[wire.Outcome](ctx, c, wire.OutcomePath, envelopeFile, 0)
 	if outcome.Result != nil {
-		result = new(resultOf(outcome.Result))
+		result = &outcome.Result.Result
+		result.Bundle = outcome.Result.Bundle
 	}
 	return outcome.Progress, result, err
-}
-
-func resultOf(answer *wire.Answer) envelope.Result {
-	answer.Result.Bundle = answer.Bundle
-	return answer.Result
 }
 
 // embed returns an envelope file as a JSON value.

@@ -1,13 +1,11 @@
 package client
 
 import (
-	"bufio"
 	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"io"
-	"math"
 	"syscall"
 	"time"
 
@@ -108,28 +106,42 @@ func (cmd *Cmd) exchange(ctx context.Context) (envelope.Result, error) {
 		return envelope.Result{}, err
 	}
 	defer body.Close()
-	stdout, stderr := sink{to: cmd.Stdout, end: end}, sink{to: cmd.Stderr, end: end}
-	lines := bufio.NewScanner(body)
-	lines.Buffer(nil, math.MaxInt)
-	for line := new(wire.Line); ; {
-		if !lines.Scan() {
-			return envelope.Result{}, cmp.Or(lines.Err(), io.ErrUnexpectedEOF)
-		}
-		if err := line.Parse(lines.Bytes()); err != nil {
-			return envelope.Result{}, cmp.Or(lines.Err(), err)
-		}
-		stdout.write(line.Stdout)
-		stderr.write(line.Stderr)
-		if line.Result == nil {
-			continue
-		}
+	result, err := receive(body, sink{to: cmd.Stdout, end: end}, sink{to: cmd.Stderr, end: end})
+	if err == nil {
 		endInput()
 		_, _ = io.Copy(io.Discard, body) // so that the connection is kept
-		result := resultOf(line.Result)
-		if lost := cmp.Or(stdout.lost, stderr.lost); lost != nil && result.Verdict == envelope.Allow && result.EndedBy == "exit" {
-			result.Fail(envelope.Refuse(envelope.EvidenceFailed, "the run finished, but its output is lost: "+lost.Error(), "authorize it again if it is safe to repeat"))
+	}
+	return result, err
+}
+
+// receive passes the output on, up to the result.
+func receive(body io.Reader, stdout, stderr sink) (envelope.Result, error) {
+	var buffer, bundle []byte
+	for {
+		kind, data, err := wire.ReadFrame(body, buffer)
+		if err != nil {
+			return envelope.Result{}, err
 		}
-		return result, nil
+		switch buffer = data; kind {
+		case wire.StdoutFrame:
+			stdout.write(data)
+		case wire.StderrFrame:
+			stderr.write(data)
+		case wire.BundleFrame:
+			bundle, buffer = data, nil
+		case wire.ResultFrame:
+			var result envelope.Result
+			if err := json.Unmarshal(data, &result); err != nil {
+				return envelope.Result{}, err
+			}
+			if lost := cmp.Or(stdout.lost, stderr.lost); lost != nil {
+				result.LoseOutput(lost.Error(), "authorize it again if it is safe to repeat")
+			}
+			result.Bundle = bundle
+			return result, nil
+		default:
+			return envelope.Result{}, errors.New("its answer is not in frames")
+		}
 	}
 }
 
@@ -159,7 +171,7 @@ func (cmd *Cmd) message() (line []byte, err error) {
 	} else if cmd.Stream != nil {
 		cmd.Stdin = cmp.Or(cmd.Stdin, envelope.StdinStream)
 	}
-	message := wire.Exec{Identity: cmd.Identity, Protect: cmd.Protect, Instructions: string(cmd.Instructions)}
+	message := wire.ParsedExec{Request: &cmd.Request, Exec: wire.Exec{Identity: cmd.Identity, Protect: cmd.Protect, Instructions: string(cmd.Instructions)}}
 	if message.Envelope, err = embed(cmd.Envelope); err != nil {
 		return nil, err
 	}
@@ -177,10 +189,7 @@ func (cmd *Cmd) message() (line []byte, err error) {
 		approval, _ := envelope.Text(file) // the server says what is wrong with it
 		message.Approvals = append(message.Approvals, string(approval))
 	}
-	if message.Request, err = json.Marshal(cmd.Request); err == nil {
-		line, err = json.Marshal(message)
-	}
-	if err != nil {
+	if line, err = json.Marshal(message); err != nil {
 		return nil, envelope.Refuse(envelope.MalformedRequest, "the call holds text that is not UTF-8, which JSON cannot carry", "pass such data as input or in a file")
 	}
 	return line, nil

@@ -72,10 +72,12 @@ func (b *body) release() {
 }
 
 // next reads one value. It returns io.EOF at the end of a body that had one.
-func next[T any](b *body) (value T, err error) {
+func next[T any](b *body) (T, error) { return nextBy(b, envelope.Decode[T]) }
+
+func nextBy[T any](b *body, decode func([]byte) (T, error)) (value T, err error) {
 	raw, err := b.decoder.ReadValue()
 	if err == nil {
-		value, err = envelope.Decode[T](raw)
+		value, err = decode(raw)
 	}
 	first := b.first
 	if b.first, b.limit = false, b.read+largeBody; first {

@@ -23,7 +23,7 @@ func FuzzBody(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		s := &server{large: make(chan struct{}, 1)}
 		b := bodyOf(s, bytes.NewReader(data))
-		message, err := next[wire.Exec](b)
+		message, err := nextBy(b, decodeExec)
 		if err == nil {
 			_, err = s.newCall(message)
 		}
@@ -62,7 +62,7 @@ func TestUnreadAnswersShareOneBudget(t *testing.T) {
 	const others = sharedBuffer - 10
 	s.buffered.Store(others)
 	w := httptest.NewRecorder()
-	out := newOutput(w, false, &s.buffered)
+	out := newOutput(w, "", &s.buffered)
 	stdout := out.writer(0)
 	for _, size := range []int{ownBuffer + 4, 7, 1} {
 		_, _ = stdout.Write(make([]byte, size))

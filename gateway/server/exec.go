@@ -7,7 +7,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
@@ -25,7 +24,7 @@ const maxProtected = 16
 func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 	body := s.newBody(w, r)
 	defer body.release()
-	message, err := next[wire.Exec](body)
+	message, err := nextBy(body, decodeExec)
 	if err != nil {
 		return err
 	}
@@ -37,7 +36,7 @@ func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 	refusal = cmp.Or(s.Callers.check(peer(r), call.Identity.Tenant), refusal)
 	if call.Request.Filled().Stdin == envelope.StdinStream {
 		w.Header().Set("Connection", "close") // a body that ends late spoils the connection's context
-		defer feed(body, message, &call, end)()
+		defer feed(body, message.Exec, &call, end)()
 		go watchHangUp(ctx, r, end)
 	} else if err := body.end(); err != nil {
 		return err
@@ -50,7 +49,7 @@ func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 		s.refuse(w, r, err) // now, since a caller ends its stream only when it has an answer
 		return nil
 	}
-	out := newOutput(w, strings.Contains(r.Header.Get("Accept"), wire.Lines), &s.buffered)
+	out := newOutput(w, r.Header.Get("Accept"), &s.buffered)
 	call.Streams.Stdout, call.Streams.Stderr = out.writer(0), out.writer(1)
 	var result envelope.Result
 	if refusal != nil {
@@ -68,12 +67,23 @@ func (s *server) exec(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-func (s *server) newCall(message wire.Exec) (call kernel.Call, err error) {
+// decodeExec leaves a malformed request unparsed, since refusing that is the kernel's job and leaves evidence.
+func decodeExec(data []byte) (wire.ParsedExec, error) {
+	if message, err := envelope.Decode[wire.ParsedExec](data); err == nil {
+		return message, nil
+	}
+	message, err := envelope.Decode[wire.Exec](data)
+	return wire.ParsedExec{Exec: message}, err
+}
+
+func (s *server) newCall(message wire.ParsedExec) (call kernel.Call, err error) {
 	call = kernel.Call{Envelope: message.Envelope, Identity: message.Identity, Protect: message.Protect, Hide: []string{s.Socket}, Instructions: []byte(message.Instructions)}
 	for _, approval := range message.Approvals {
 		call.Approvals = append(call.Approvals, []byte(approval))
 	}
-	if call.Request, err = envelope.ParseRequest(message.Request); err != nil {
+	if message.Request != nil {
+		call.Request = *message.Request
+	} else if call.Request, err = envelope.ParseRequest(message.Exec.Request); err != nil {
 		return call, err
 	}
 	if message.Stdin != nil && call.Request.Filled().Stdin != envelope.StdinStream {

@@ -2,9 +2,11 @@ package server
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/base64"
 	"io"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,11 +22,11 @@ const (
 	sharedBuffer = 256 << 20 // beyond that, of all calls together
 )
 
-// An output takes a run's two streams to the caller: as lines while they come, or in the answer.
+// An output takes a run's two streams to the caller: as lines or frames while they come, or in the answer.
 type output struct {
 	w        http.ResponseWriter
 	control  *http.ResponseController
-	streamed bool
+	form     string // wire.Lines, wire.Frames, or empty for one answer
 	shared   *atomic.Int64
 
 	mu       sync.Mutex // a run that was ended may leave a write behind
@@ -34,11 +36,15 @@ type output struct {
 	finished bool
 }
 
-func newOutput(w http.ResponseWriter, streamed bool, shared *atomic.Int64) *output {
-	if streamed {
-		w.Header().Set("Content-Type", wire.Lines)
+func newOutput(w http.ResponseWriter, accept string, shared *atomic.Int64) *output {
+	o := &output{w: w, control: http.NewResponseController(w), shared: shared}
+	for _, form := range []string{wire.Lines, wire.Frames} {
+		if strings.Contains(accept, form) {
+			o.form = form
+			w.Header().Set("Content-Type", form)
+		}
 	}
-	return &output{w: w, control: http.NewResponseController(w), streamed: streamed, shared: shared}
+	return o
 }
 
 type writerFunc func([]byte) (int, error)
@@ -54,8 +60,13 @@ func (o *output) writer(stream int) io.Writer {
 		if o.finished {
 			return 0, io.ErrClosedPipe
 		}
-		if o.streamed {
-			o.line = wire.AppendOutput(o.line[:0], stream, chunk)
+		switch o.form {
+		case wire.Frames:
+			return len(chunk), cmp.Or(wire.WriteFrame(o.w, wire.StdoutFrame+wire.FrameKind(stream), chunk), o.control.Flush())
+		case wire.Lines:
+			// Base64 needs no escapes, and a JSON encoder takes longer to find that out than the rest of the way takes.
+			o.line = append(o.line[:0], []string{`{"stdout":"`, `{"stderr":"`}[stream]...)
+			o.line = append(base64.StdEncoding.AppendEncode(o.line, chunk), "\"}\n"...)
 			return len(chunk), o.send(o.line)
 		}
 		kept := []*envelope.Base64{&o.answer.Stdout, &o.answer.Stderr}[stream]
@@ -78,10 +89,8 @@ func (o *output) borrow(size int64) bool {
 }
 
 func (o *output) send(line []byte) error {
-	if _, err := o.w.Write(line); err != nil {
-		return err
-	}
-	return o.control.Flush()
+	_, err := o.w.Write(line)
+	return cmp.Or(err, o.control.Flush())
 }
 
 func (o *output) finish(result envelope.Result) {
@@ -89,12 +98,18 @@ func (o *output) finish(result envelope.Result) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.finished, o.answer.Result, o.answer.Bundle = true, result, result.Bundle
-	if o.streamed {
+	switch o.form {
+	case wire.Frames:
+		if result.Bundle != nil {
+			_ = wire.WriteFrame(o.w, wire.BundleFrame, result.Bundle)
+		}
+		_, _ = wire.WriteFrame(o.w, wire.ResultFrame, jsonLine(result)), o.control.Flush()
+	case wire.Lines:
 		_ = o.send(jsonLine(wire.Line{Result: &o.answer}))
-		return
+	default:
+		defer o.shared.Add(-o.borrowed)
+		o.writeAnswer()
 	}
-	defer o.shared.Add(-o.borrowed)
-	o.writeAnswer()
 }
 
 // writeAnswer encodes the streams as the caller reads them, where a JSON encoder would hold copies.

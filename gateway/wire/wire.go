@@ -7,7 +7,7 @@ import (
 	"github.com/talos/talos/envelope"
 )
 
-// The paths of the API, and the media type that asks for a streamed answer.
+// The paths of the API, and the media types that ask for a streamed answer.
 const (
 	ExecPath    = "/v1/exec"
 	CancelPath  = "/v1/cancel"
@@ -15,6 +15,7 @@ const (
 	HealthPath  = "/healthz"
 	MetricsPath = "/metrics"
 	Lines       = "application/x-ndjson"
+	Frames      = "application/vnd.talos.frames"
 )
 
 // Exec asks for one operation.
@@ -28,6 +29,12 @@ type Exec struct {
 	Protect   []string          `json:"protect,omitempty"`
 
 	Instructions string `json:"instructions,omitzero"` // the text whose digest the envelope holds
+}
+
+// A ParsedExec is the same JSON as an Exec, and takes the request, which may be large, through one pass.
+type ParsedExec struct {
+	Exec
+	Request *envelope.Request `json:"request"`
 }
 
 // Input may follow an Exec in the same body, any number of times, when the request declares a stream.

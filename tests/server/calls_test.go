@@ -87,6 +87,21 @@ func TestAPlainAnswerHoldsBothStreamsAndSaysWhenItIsCut(t *testing.T) {
 	}
 }
 
+func TestOutputComesAsLinesForACallerWhoAsks(t *testing.T) {
+	s := serve(t)
+	call := body(t, s.shell(`printf 'out\377'; printf err >&2`))
+	_, content := receive(t, s.send(strings.Replace(head("POST /v1/exec", len(call)), "Host:", "Accept: "+wire.Lines+"\r\nHost:", 1)+call))
+	var all wire.Line
+	for text := range strings.Lines(content) {
+		line, err := envelope.Decode[wire.Line]([]byte(text))
+		must(t, err)
+		all = wire.Line{Stdout: append(all.Stdout, line.Stdout...), Stderr: append(all.Stderr, line.Stderr...), Result: line.Result}
+	}
+	if string(all.Stdout) != "out\xff" || string(all.Stderr) != "err" || all.Result == nil || all.Result.Verdict != envelope.Allow || all.Result.Bundle == nil {
+		t.Error(content)
+	}
+}
+
 func TestInputAndOutputFlowWhileTheRunLasts(t *testing.T) {
 	s := serve(t)
 	from, input := io.Pipe()
