@@ -122,14 +122,23 @@ func watchRoom(ctx context.Context, d *layer.Draft, end func(error)) {
 	d.WatchRoom(ctx, func() { end(worker.Ending{By: "disk", ExitCode: worker.ExitLimit}) })
 }
 
-// suspect reports whether a call that could change the draft has been revoked since, or may have left
-// torn files. If that cannot be told, it is so.
-func (d *draft) suspect(issuer string) bool {
-	nonces, err := d.Calls()
-	return err != nil || slices.ContainsFunc(nonces, func(nonce string) bool {
-		_, verdict, err := d.log.Outcome(issuer, nonce)
-		return err != nil || verdict == nil || verdict.Leaf.Verdict != envelope.Allow || d.log.CheckVoid(*verdict) != nil
-	})
+// maxCalls is how many a manifest lists.
+const maxCalls = 10_000
+
+// SoundCalls returns the verdicts of the calls that could change a draft. It reports false if one of them has been
+// revoked since, or may have left torn files, and also if that cannot be told.
+func SoundCalls(log *ledger.Ledger, issuer string, nonces []string) (verdicts []ledger.Entry, sound bool) {
+	if len(nonces) > maxCalls {
+		return nil, false
+	}
+	for _, nonce := range nonces {
+		_, verdict, err := log.Outcome(issuer, nonce)
+		if err != nil || verdict == nil || verdict.Leaf.Verdict != envelope.Allow || log.CheckVoid(*verdict) != nil {
+			return nil, false
+		}
+		verdicts = append(verdicts, *verdict)
+	}
+	return verdicts, true
 }
 
 // closeDraft comes after the attestation, since only then does a layer count as published.

@@ -94,8 +94,9 @@ func (e *execution) publishDraft(ctx context.Context) ([]layer.Op, error) {
 	}
 	m := layer.ManifestOf(e.finding.envelope)
 	m.Base, m.Dropped, m.Flags, m.Time = p.base, p.dropped, e.flags(ops), max(time.Now().UnixMilli(), e.now.UnixMilli())
-	if e.draft.suspect(e.finding.payload.Issuer) {
-		m.Flags = append(m.Flags, layer.SuspectEdits)
+	m.Calls, err = e.draft.Calls()
+	if _, sound := SoundCalls(e.log, e.finding.payload.Issuer, m.Calls); err != nil || !sound {
+		m.Calls, m.Flags = nil, append(m.Flags, layer.SuspectEdits)
 	}
 	l, err := p.Finish(m)
 	if err != nil {

@@ -48,6 +48,9 @@ type Manifest struct {
 	Denies             []string        `json:"denies"`
 	ScopeClaim         []string        `json:"scope_claim"`
 
+	// Calls are the nonces of the earlier calls that could change its lasting draft, unless it has SuspectEdits.
+	Calls []string `json:"calls,omitempty"`
+
 	Flags   []string        `json:"flags"`
 	Dropped []string        `json:"dropped"` // what was left out: scratch paths and special files
 	Changes envelope.Digest `json:"changes"`

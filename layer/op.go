@@ -11,6 +11,8 @@ type Op struct {
 	Path  string
 	Needs policy.Capability // of a part's, the first
 	Part  Part              // nil if the op is on the whole file
+
+	empties bool // the file, which loses as much as by a delete
 }
 
 // A Part is a change inside a file that is judged more finely, as package model gives it.
@@ -25,11 +27,24 @@ func (op Op) Lacks(g policy.Grant) (policy.Capability, bool) {
 	if op.Part != nil {
 		return op.Part.Lacks(g)
 	}
-	return op.Needs, !g.Permits(op.Needs)
+	return op.Needs, !g.Allow.Covers(op.Needs) || Denies(g, op.Needs.Name, op.Path)
+}
+
+// Denies reports whether a grant denies a file capability for a path, or for a folder above it.
+func Denies(g policy.Grant, capability policy.Name, name string) bool {
+	for ; len(g.Deny) > 0 && name != "." && name != "/"; name = path.Dir(name) {
+		if g.Deny.Covers(policy.Capability{Name: capability, Target: policy.GlobFor(name)}) {
+			return true
+		}
+	}
+	return false
 }
 
 // Tier returns the risk of op.
 func (op Op) Tier(p *policy.Policy) policy.Tier {
+	if op.empties {
+		return policy.Red
+	}
 	tier := p.Risk(op.Needs, "")
 	if op.Part != nil {
 		for _, c := range op.Part.Needs() {
@@ -39,12 +54,15 @@ func (op Op) Tier(p *policy.Policy) policy.Tier {
 	return tier
 }
 
-// Sentence says what op does inside its file, if it is a part's.
+// Sentence says what op does inside its file, where that is known.
 func (op Op) Sentence() string {
-	if op.Part == nil {
-		return ""
+	switch {
+	case op.Part != nil:
+		return op.Part.String()
+	case op.empties:
+		return "emptied"
 	}
-	return op.Part.String()
+	return ""
 }
 
 // PermittedBy reports whether a grant lets an agent do op.
@@ -67,7 +85,8 @@ func OpsAmong(changes, all []Change) []Op {
 	for _, c := range changes {
 		add := func(name policy.Name, e Entry) {
 			if e.Type != Absent && (e.Type != Folder || name == policy.FileMutate || !filled[c.Path]) {
-				ops = append(ops, Op{Path: c.Path, Needs: policy.Capability{Name: name, Target: policy.GlobFor(c.Path)}})
+				empties := name == policy.FileMutate && c.Before.Size > 0 && c.After.Size == 0
+				ops = append(ops, Op{Path: c.Path, Needs: policy.Capability{Name: name, Target: policy.GlobFor(c.Path)}, empties: empties})
 			}
 		}
 		if c.Before.Type == c.After.Type {

@@ -109,7 +109,7 @@ func listLayers(c *cli.Context, d desk, q wire.Review) error {
 	const format = "%-12s  %-10s %-20s  %-20s %7v  %-14s %s"
 	lines := []string{fmt.Sprintf(format, "LAYER", "REF", "MADE", "AUTHOR", "CHANGES", "STATE", "INTENT")}
 	for _, l := range layers {
-		state := cmp.Or(strings.Join(l.Flags, ","), "waiting")
+		state := cmp.Or(strings.Join(l.Flags, ","), "unmerged")
 		if l.Damage != "" {
 			state = "damaged"
 		} else if len(l.Merged) > 0 {

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/talos/talos/envelope"
@@ -17,11 +18,23 @@ import (
 
 const (
 	maxReviews   = 16
+	maxAlike     = 4                // of those, one user's on one path
 	pagerTimeout = 30 * time.Minute // a person reads a diff while it is being sent
 )
 
 // atDesk makes a handler of a question about layers.
 func (s *server) atDesk(serve func(review.Desk, wire.Review, http.ResponseWriter, *http.Request) error) handler {
+	var mu sync.Mutex
+	shares := map[int]*queue{} // so that nobody's unread diffs or long checks hold up the other reviews
+	shareOf := func(uid int) *queue {
+		mu.Lock()
+		defer mu.Unlock()
+		if shares[uid] == nil {
+			shares[uid] = newQueue(maxAlike, s.Queue)
+			shares[uid].closed = s.desks.closed
+		}
+		return shares[uid]
+	}
 	return func(w http.ResponseWriter, r *http.Request) error {
 		body := s.newBody(w, r)
 		defer body.release()
@@ -32,12 +45,14 @@ func (s *server) atDesk(serve func(review.Desk, wire.Review, http.ResponseWriter
 		if err := body.end(); err != nil {
 			return err
 		}
-		leave, err := s.desks.enter(r.Context())
-		if err != nil {
-			return err
-		}
-		defer leave()
 		uid := peer(r)
+		for _, turns := range []*queue{shareOf(uid), s.desks} {
+			leave, err := turns.enter(r.Context())
+			if err != nil {
+				return err
+			}
+			defer leave()
+		}
 		desk := review.Desk{Tenants: s.Callers[uid], Name: s.Reviewers[uid], Hide: []string{s.Socket}}
 		desk.Owner = uid == os.Geteuid() && slices.Contains(desk.Tenants, "*")
 		if desk.Refs, err = refs.Of(s.kernel); err == nil {

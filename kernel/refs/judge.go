@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/kernel"
 	"github.com/talos/talos/layer"
 	"github.com/talos/talos/layer/model"
 	"github.com/talos/talos/ledger"
@@ -26,6 +27,8 @@ type candidate struct {
 	origin     ledger.Entry // the leaf that attests the layer
 	unattested error        // or why it does not
 	marks      []Mark
+	calls      []ledger.Entry // the verdicts of the earlier calls in its draft
+	sound      bool           // none of those has been revoked
 
 	ops       []layer.Op
 	rebase    rebase
@@ -50,14 +53,11 @@ func (r Refs) candidate(prefix, ref string) (c *candidate, err error) {
 	}
 	c.Models = cmp.Or(c.Models, new(model.Judge))
 	c.rules, c.unattested, c.underived = c.host.Policy.Ref(c.ref), c.attest(), c.derive()
+	c.calls, c.sound = kernel.SoundCalls(r.Log, c.origin.Leaf.Issuer, c.layer.Calls)
 	for _, op := range slices.Concat(c.ops, c.rebase.ops) {
 		c.tier = max(c.tier, op.Tier(c.host.Policy))
 	}
-	for _, change := range c.layer.Changes {
-		if c.rules.Protects(change.Path, change.After.Type == layer.Link || change.Before.Type == layer.Link) {
-			c.protected = append(c.protected, change.Path)
-		}
-	}
+	c.protected = protected(c.rules, c.layer.Changes)
 	c.judgeMarks()
 	return c, nil
 }
@@ -205,6 +205,8 @@ func (c *candidate) needs() (int, string) {
 	switch {
 	case len(c.layer.Flags) > 0:
 		return risky, "is flagged " + envelope.Escape(strings.Join(c.layer.Flags, " and "))
+	case !c.sound:
+		return risky, "holds the edits of a call that has been revoked since"
 	case c.beyondClaim():
 		return risky, "lies outside its claim on the ref as it is now"
 	case c.tier == policy.Red:

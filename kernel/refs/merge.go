@@ -173,8 +173,8 @@ func (m *merge) run(ctx context.Context, name string) envelope.Leaf {
 	if ending.By != "exit" {
 		checked.Note = ending.Error()
 	}
-	switch argv := m.rules.Checks[name].Argv; {
-	case ending.By == "exit" && ending.ExitCode == exitNotRun && len(argv) > 1 && argv[0] == "talos" && argv[1] == "check":
+	switch {
+	case ending.By == "exit" && ending.ExitCode == exitNotRun && isTalosCheck(m.rules.Checks[name].Argv):
 		checked.Reason = envelope.CheckNotRun
 	case ending.By != "exit" || ending.ExitCode != 0:
 		checked.Reason = envelope.CheckFailed
@@ -197,7 +197,7 @@ func (s *serial) Write(data []byte) (int, error) {
 
 // move is the compare-and-swap. The ledger refuses it if anything that was counted is revoked by then.
 func (m *merge) move() (Merged, error) {
-	merged, restsOn := m.leaf(envelope.LeafMerged, m.by), []ledger.Entry{m.origin}
+	merged, restsOn := m.leaf(envelope.LeafMerged, m.by), append([]ledger.Entry{m.origin}, m.calls...)
 	if merged.Signature = m.armored; m.result != m.layer {
 		merged.Rebased = m.result.ID
 	}

@@ -46,6 +46,7 @@ func (c *candidate) attest() error {
 func agrees(stated, attested layer.Manifest) error {
 	// Other checks derive these again, or the id covers them and nothing rests on them.
 	attested.Version, attested.Base, attested.Flags, attested.Dropped, attested.Changes = stated.Version, stated.Base, stated.Flags, stated.Dropped, stated.Changes
+	attested.Calls = stated.Calls // the id covers them, and the log attests the id
 	switch {
 	case stated.Author != attested.Author:
 		return errForged("the log has " + attested.Author.Kind + " " + envelope.Quote(attested.Author.Principal) + " as its author")

@@ -3,30 +3,50 @@ package ids
 import (
 	"slices"
 	"strings"
+	"sync"
 )
 
-func isClass(name string) bool {
-	return len(name) <= 100 && strings.HasPrefix(name, "IFC") && strings.Trim(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789") == ""
+var split struct {
+	sync.Once
+	classes []string
+}
+
+func knownClasses() []string {
+	split.Do(func() { split.classes = strings.Fields(classes) })
+	return split.classes
+}
+
+// isObject reports whether a name in capitals is among the classes.
+func isObject(name string) bool {
+	short, ok := strings.CutPrefix(name, "IFC")
+	_, known := slices.BinarySearch(knownClasses(), short)
+	return ok && known
+}
+
+// isClass reports whether a model may have a class. Beside objects it holds materials and relations, and at
+// its top the types that nothing uses.
+func isClass(name string, top bool) bool {
+	return isObject(name) || top && isObject(strings.TrimSuffix(name, "TYPE")) ||
+		strings.HasPrefix(name, "IFCMATERIAL") || strings.HasPrefix(name, "IFCREL") || name == "IFCPROPERTYSET"
 }
 
 // unusableClass says why an entity facet's name can match no entity, in whole or in part. An optional
 // or a prohibited specification would then pass whatever the model holds.
 func unusableClass(name *restriction) string {
 	const why = "no class of object in IFC, such as IFCWALL: it may be misspelt, abstract, not in capitals, or a type, material or relation"
-	known := strings.Fields(classes)
 	for _, option := range name.options {
-		if short, ok := strings.CutPrefix(option.text, "IFC"); !ok || !slices.Contains(known, short) {
+		if !isObject(option.text) {
 			return show(option.text) + " is " + why
 		}
 	}
-	if !slices.ContainsFunc(known, func(short string) bool { return name.names("IFC" + short) }) {
+	if !slices.ContainsFunc(knownClasses(), func(short string) bool { return name.names("IFC" + short) }) {
 		return "the name fits " + why
 	}
 	return ""
 }
 
 // classes are the subclasses of IfcObjectDefinition that are neither abstract nor types, in IFC2X3, IFC4
-// and IFC4X3_ADD2, which are the schemas that IDS 1.0 covers. Each lacks its "IFC".
+// and IFC4X3_ADD2, which are the schemas that IDS 1.0 covers. They are sorted, and each lacks its "IFC".
 const classes = `
 ACTIONREQUEST ACTOR ACTUATOR AIRTERMINAL AIRTERMINALBOX AIRTOAIRHEATRECOVERY ALARM ALIGNMENT ALIGNMENTCANT
 ALIGNMENTHORIZONTAL ALIGNMENTSEGMENT ALIGNMENTVERTICAL ANNOTATION ASSET AUDIOVISUALAPPLIANCE BEAM BEAMSTANDARDCASE

@@ -216,9 +216,11 @@ func TestNoEntitySlipsOutOfAnApplicability(t *testing.T) {
 	}
 	expect(t, NotRun, spec(mayOccur, class(matching("IfcWall.*"), ""), tagged), wall(""))
 	site := node("s", "IfcSite", "", "")
+	expect(t, Pass, spec(mayOccur, walls, tagged), model(site, node("t", "IfcWallType", "", ""), node("m", "IfcMaterial", "", ""), node("r", "IfcRelSpaceBoundary", "", "")))
 	for _, m := range []string{
 		model(), model(site, node("w", "IfcWall ", "", "")), model(site, node("w", "", "", `"bsi::ifc::class":"IfcWall"`)),
-		model(site, node("w", "", `"inherits":{"type":"elsewhere"},`, "")),
+		model(site, node("w", "", `"inherits":{"type":"elsewhere"},`, "")), model(site, node("w", "IfcWal", "", "")),
+		model(node("s", "IfcSite", `"children":{"W":"w"},`, ""), node("w", "IfcWallType", "", "")),
 	} {
 		if report := check(t, document(spec(mayOccur, walls, tagged)), m); report.Status != NotRun || report.Specifications[0].Status != NotRun {
 			t.Errorf("%s\n%s", m, report)

@@ -85,8 +85,8 @@ func readModel(file []byte, visit func(*entity)) (notRun []string, err error) {
 
 // strange says why nobody can tell which specifications apply to e, if so.
 func strange(e ifcx.Entity) string {
-	if e.Attribute("bsi::ifc::class") != nil && !isClass(strings.ToUpper(e.Class())) {
-		return "has a class whose code is not a name such as IfcWall"
+	if _, listed := e.Parent(); e.Attribute("bsi::ifc::class") != nil && !isClass(strings.ToUpper(e.Class()), !listed) {
+		return "has the class " + show(e.Class()) + ", which is no class of object in IFC, such as IfcWall"
 	}
 	if e.IsForeign() {
 		return "inherits from a node that this file lacks, which may give it a class or properties"

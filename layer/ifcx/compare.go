@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/talos/talos/policy"
@@ -86,12 +87,44 @@ func compare(file string, before, after *Model) (*diff, error) {
 }
 
 func (d *diff) add(op Op) *Op {
+	if passesDown(op.key) {
+		op.reach = d.withContents(op.reach)
+	}
 	if len(d.ops) == MaxOps {
 		d.budget = -1
 	} else {
 		d.ops = append(d.ops, &op)
 	}
 	return &op
+}
+
+// passesDown reports whether an attribute also acts on all that its entity contains, as a placement does.
+func passesDown(key string) bool {
+	return strings.HasPrefix(key, "usd::xformop") || strings.HasPrefix(key, "usd::usdgeom::visibility")
+}
+
+// withContents adds the entities below those of reach, but for those that are created or deleted.
+func (d *diff) withContents(reach []Entity) []Entity {
+	for queue := slices.Clone(reach); len(queue) > 0; queue = queue[1:] {
+		s, e := &d.after, queue[0]
+		if e.m == nil {
+			continue
+		} else if e.m == d.before.Model {
+			s = &d.before
+		}
+		for k := range e.at().view.edges {
+			child := s.entity(e.at().first + int32(k))
+			if !d.spend(stepsPerInstance) {
+				return reach
+			} else if fate := s.fate[child.i]; child.at().view.deleted || fate == created || fate == deleted {
+				continue
+			}
+			if queue = append(queue, child); child.at().owner == child.i { // a part counts as its owner
+				reach = append(reach, child)
+			}
+		}
+	}
+	return reach
 }
 
 // join adds entities to the op of their group.

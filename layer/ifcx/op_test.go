@@ -274,3 +274,31 @@ func TestASchemaForAKeyInUseNeedsFileMutate(t *testing.T) {
 		"a property upstairs": swap(with(house, rateA), "'schemas': {}", "'schemas': {RATING: {}}"),
 	})
 }
+
+func TestMovingOrHidingAnEntityReachesAllThatItContains(t *testing.T) {
+	before := with(house, `{'path': 'a', 'children': {'W': 'window'}}, {'path': 'window', 'attributes': {CLASS(IfcWindow)}}`,
+		`{'path': 'shifted', 'attributes': {'usd::xformop': 1}}, {'path': 'b', 'inherits': {'s': 'shifted'}}`)
+	changes := map[string]string{
+		"moved":          with(before, `{'path': 'a', 'attributes': {'usd::xformop': {'transform': [1]}}}`),
+		"hidden":         with(before, `{'path': 'a', 'attributes': {'usd::usdgeom::visibility': {'visibility': 'invisible'}}}`),
+		"by its type":    with(before, `{'path': 'type', 'attributes': {'usd::xformop': 1}}`),
+		"by inheritance": with(before, `{'path': 'a', 'inherits': {'s': 'shifted'}}`),
+	}
+	verdicts(t, grant("model.mutate:*@IfcWall"), before, false, changes)
+	verdicts(t, grant("model.mutate:*", "!model.mutate:*@IfcWindow"), before, false, changes)
+	verdicts(t, grant("model.mutate:*@IfcWall", "model.mutate:attribute.usd.*@IfcWindow"), before, true, changes)
+	verdicts(t, grant("model.mutate:*@IfcWall"), house, true, map[string]string{"with only its body": with(house, `{'path': 'a', 'attributes': {'usd::xformop': 1}}`)})
+	verdicts(t, grant("model.mutate:*", "!model.mutate:*@IfcWindow"), before, false, map[string]string{"from far above": with(before, `{'path': 'site', 'attributes': {'usd::xformop': 1}}`)})
+}
+
+func TestANodeOfAnotherFileIsNotCreatedAnew(t *testing.T) {
+	for name, record := range map[string]string{
+		"linked":    `{'path': 'eg', 'children': {'X': 'n'}}`,
+		"addressed": `{'path': 'n/Body', 'attributes': {'x': 1}}`,
+	} {
+		before := with(house, record)
+		after := map[string]string{name: with(before, newNote)}
+		verdicts(t, grant("model.create"), before, false, after)
+		verdicts(t, grant("model.create", "file.mutate:m.ifcx"), before, true, after)
+	}
+}

@@ -70,6 +70,9 @@ func (d *diff) come(e Entity, covering map[int32]*Op) {
 	a, at := &d.after, e.at()
 	was := d.before.node(e.ID())
 	existed := was != nil && was.instances > 0
+	if was == nil && d.isImported(e) {
+		d.join(group{policy.FileMutate, e.ID(), ""}, policy.GlobFor(d.file), "Node "+quote(e.ID())+": it takes the id of a node in another file")
+	}
 	var op *Op
 	switch {
 	case existed && at.parent == 0:
@@ -96,6 +99,12 @@ func (d *diff) come(e Entity, covering map[int32]*Op) {
 	if at.parent != 0 && a.fate[at.parent] == kept && d.linkChanged(at.edge) {
 		d.anchors = append(d.anchors, anchor{op, []int32{a.twin[at.parent]}, at.via.view == nil})
 	}
+}
+
+// isImported reports whether before, which lacks e's node, links to it or addresses a part of it.
+func (d *diff) isImported(e Entity) bool {
+	at := e.at()
+	return d.before.paths[e.ID()] != nil || at.parent != 0 && unquote(winner(d.before.node(at.via.path).history(children, at.key))) == e.ID()
 }
 
 func (d *diff) linkChanged(e *edge) bool {

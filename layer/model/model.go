@@ -189,7 +189,7 @@ func opsOf(name string, parts []layer.Part) (ops []layer.Op) {
 
 // Hint returns the end of a refusal of op, for one who took a grant on the file to be enough.
 func Hint(op layer.Op, g policy.Grant) string {
-	if op.Part == nil || op.Needs.Name == policy.FileMutate || !g.Allow.Has(policy.FileMutate) {
+	if lacking, _ := op.Lacks(g); op.Part == nil || lacking.Name == policy.FileMutate || !g.Allow.Has(policy.FileMutate) {
 		return ""
 	}
 	return " (a building model is judged by entity, so file.mutate is not enough)"
@@ -245,7 +245,7 @@ func (j *Judge) compare(before, after Version) (c comparison, err error) {
 		var ops []ifcx.Op
 		if ops, cause = ifcx.Compare(j.name, was.model, is.model); cause == nil {
 			for _, op := range ops {
-				c.parts = append(c.parts, op)
+				c.parts = append(c.parts, edit{op, j.name})
 			}
 			return comparison{c.parts, true}, nil
 		}
@@ -261,6 +261,19 @@ func (j *Judge) compare(before, after Version) (c comparison, err error) {
 		c.parts = append(c.parts, whole{policy.ModelCreate, "a whole model comes" + why})
 	}
 	return c, nil
+}
+
+// An edit is an op on entities. Only a model capability allows it, but a deny of its file holds too.
+type edit struct {
+	ifcx.Op
+	file string
+}
+
+func (e edit) Lacks(g policy.Grant) (policy.Capability, bool) {
+	if layer.Denies(g, policy.FileMutate, e.file) {
+		return policy.Capability{Name: policy.FileMutate, Target: policy.GlobFor(e.file)}, true
+	}
+	return e.Op.Lacks(g)
 }
 
 // A whole is the coming or going of all entities at once. It takes the capability without a class or a

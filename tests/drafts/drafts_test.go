@@ -119,6 +119,7 @@ func TestOpsAreFlaggedAndNeverTrimmed(t *testing.T) {
 	for _, c := range []struct{ flags, script, flagged, ops string }{
 		{edit, "echo x >src/a; rm src/b", "outside_grant", "file.mutate:src/a file.delete:src/b"},
 		{edit + "--deny file.mutate:src/b", "echo x >src/b", "outside_grant", "file.mutate:src/b"},
+		{edit + "--deny file.mutate:src", "echo x >src/b", "outside_grant", "file.mutate:src/b"},
 		{edit + "--claim file.mutate:src/a", "echo x >src/a", "", "file.mutate:src/a"},
 		{edit + "--claim file.mutate:src/a", "echo x >src/b", "outside_claim", "file.mutate:src/b"},
 		{edit + "--claim file.mutate:src/a", "echo x >src/b; touch c", "outside_grant outside_claim", "file.create:c file.mutate:src/b"},

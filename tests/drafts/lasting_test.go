@@ -78,3 +78,22 @@ func TestEditsOfARevokedOrKilledCallNeedReview(t *testing.T) {
 		})
 	}
 }
+
+func TestARevocationReachesALayerThatIsPublishedAlready(t *testing.T) {
+	const flags = edit + "--draft d "
+	h := newHost(t)
+	h.Must(append([]string{"authorize", "--decision", "bad", "-o", h.Dir + "/job"}, arguments(flags, "echo x >src/a")...)...)
+	h.Must("exec", "--envelope", h.Dir+"/job", "--ref", "main", "--draft", "d", "--", "sh", "-c", "echo x >src/a")
+	_, result := h.run(flags+"--publish", "")
+	id := string(result.Layer)
+	if shown := h.Must("layer", "show", id); strings.Contains(shown, "blocked") {
+		t.Fatal(shown)
+	}
+	h.Must("revoke", "--decision", "bad")
+	if out := h.Talos("layer", "merge", id); !strings.Contains(out.Stderr, "review_required") || !strings.Contains(out.Stderr, "revoked") {
+		t.Fatalf("%+v", out)
+	}
+	h.Must("layer", "approve", "--key", h.Approver("ada"), "--yes", id)
+	h.Must("layer", "merge", id)
+	h.verifiedLog()
+}

@@ -146,17 +146,23 @@ func TestGoClientMergesAsTheServersOwnUser(t *testing.T) {
 	wantAll(t, fmt.Sprint(again, c.Diff(t.Context(), q, io.Discard)), "already_merged", "bad_input")
 }
 
-func TestUnreadDiffKeepsNoRunWaiting(t *testing.T) {
+func TestUnreadDiffsKeepNoRunOrReviewWaiting(t *testing.T) {
 	h := rig.NewHost(t)
 	h.Must("ref", "create", "--from", ".", "main")
 	_, result := h.Result("run", "--ref", "main", "--allow", "file.create:**", "--", "sh", "-c", "seq 1000000 >long")
 	socket := serve(h, "--concurrency", "1", "--queue", "0")
 	c := client.New(socket)
 	defer c.Close()
-	pager, diff := io.Pipe()
-	defer pager.Close()
-	go func() { diff.CloseWithError(c.Diff(t.Context(), wire.Review{Layer: string(result.Layer)}, diff)) }()
-	_, err := pager.Read(make([]byte, 1))
+	q := wire.Review{Layer: string(result.Layer)}
+	var err error
+	for err == nil {
+		pager, diff := io.Pipe()
+		defer pager.Close()
+		go func() { diff.CloseWithError(c.Diff(t.Context(), q, diff)) }()
+		_, err = pager.Read(make([]byte, 1))
+	}
+	wantAll(t, err.Error(), "busy")
+	_, err = c.Show(t.Context(), q)
 	must(t, err)
 	h.Must("authorize", "-o", h.Dir+"/envelope", "--", "true")
 	h.Must("exec", "--socket", socket, "--envelope", h.Dir+"/envelope", "--", "true")

@@ -17,6 +17,8 @@ one = { argv = ["sh", "-c", "! cmp -s a b && rm -r src && echo junk > junk"] }
 two = { argv = ["sh", "-c", "test -e src/c && test ! -e junk"] }
 self = { argv = ["talos", "--version"] }`)
 	first, second := h.agent("echo same > a"), h.agent("echo same > b")
+	check(h.approve("ada", first))
+	check(h.approve("ada", second))
 	h.merge(first)
 	h.wantText(h.blocked(envelope.CheckFailed, second), "check one: failed")
 	h.wantTree("a=same b=b src src/c=src/c")
@@ -51,13 +53,27 @@ func TestCheckStaysInItsConfinement(t *testing.T) {
 	server := must(net.Listen("tcp", "127.0.0.1:0"))
 	defer server.Close()
 	h.EditPolicy("", fmt.Sprintf("[refs.main.checks.script]\nargv = ['bash', 'check.sh']\nread = [%q]", h.path("granted")))
+	approved := func(script string) string {
+		h.write("check.sh", script)
+		id := h.imported()
+		check(h.approve("ada", id))
+		return id
+	}
 	for _, script := range []string{
 		"cat " + canary, "cat " + h.State + "/keys/evidence", "echo changed > " + granted,
 		fmt.Sprint("echo > /dev/tcp/127.0.0.1/", server.Addr().(*net.TCPAddr).Port),
 	} {
-		h.write("check.sh", script)
-		h.wantText(h.blocked(envelope.CheckFailed, h.imported()), "exit status 1")
+		h.wantText(h.blocked(envelope.CheckFailed, approved(script)), "exit status 1")
 	}
-	h.write("check.sh", "grep -qx tool "+granted)
-	h.merge(h.imported())
+	h.merge(approved("grep -qx tool " + granted))
+}
+
+func TestALayerThatRewritesWhatACheckNamesNeedsReview(t *testing.T) {
+	h := newHost(t, `[refs.main.checks]
+one.argv = ["sh", "-c", "true || make || ./ci/lint.sh; true src"]
+two.argv = ["true", "/talos/ref/my test", "--config=b"]`)
+	for _, script := range []string{"mkdir ci; echo >ci/lint.sh", "ln -s src ci", "echo >GNUmakefile", "echo >'my test'", "echo >b"} {
+		h.wantText(h.blocked(envelope.ReviewRequired, h.agent(script)), "protected")
+	}
+	h.merge(h.agent("echo 1 >src/c"))
 }

@@ -14,7 +14,7 @@ func TestDefaultPolicyWantsReviewOnlyForFlagsAndRedOps(t *testing.T) {
 	plain := h.agent("echo 1 > a")
 	h.merge(plain[7:15])
 	h.blocked(envelope.AlreadyMerged, plain)
-	for _, id := range []string{h.agent("echo 2 > b", "--claim", "file.mutate:a"), h.agent("rm src/c", "--allow", "file.delete:**")} {
+	for _, id := range []string{h.agent("echo 2 > b", "--claim", "file.mutate:a"), h.agent("rm src/c", "--allow", "file.delete:**"), h.agent(": > a")} {
 		h.blocked(envelope.ReviewRequired, id)
 		check(h.approve("ada", id))
 		h.merge(id)
@@ -24,7 +24,7 @@ func TestDefaultPolicyWantsReviewOnlyForFlagsAndRedOps(t *testing.T) {
 	h.wantText(h.blocked(envelope.OutsideGrant, beyond), "file.delete:a")
 	h.wantText(h.blocked(envelope.UnknownLayer, "0000000000"), "no layer")
 	h.blocked(envelope.UnknownRef, "--into", "absent", beyond)
-	h.wantTree("a=1 b=2 src")
+	h.wantTree("a b=2 src")
 }
 
 func TestRefPolicyJudgesKindTierSignatureAndProtectedPaths(t *testing.T) {

@@ -263,3 +263,14 @@ func TestAModelIsNotReadThroughALink(t *testing.T) {
 		has(t, out.Stderr, "has no building model")
 	}
 }
+
+func TestADenyOfAFileHoldsForItsEntities(t *testing.T) {
+	h := newHost(t)
+	const grant = fire + " | " + files + " | -file.mutate:house.*"
+	refusal := h.merge(h.sed(grant, raiseA).Layer).Stderr
+	has(t, refusal, "outside_grant", "file.mutate:house.ifcx")
+	hasNone(t, refusal, "is not enough")
+	out, _ := h.request(grant, "set_property", setting("wall-a", rating, "R90"))
+	has(t, out.Stderr, "outside_grant", "remove the --deny")
+	h.merges(h.shell(grant, "sed -i '"+raiseA+"' UPPER.IFCX").Layer)
+}
