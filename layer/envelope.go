@@ -10,7 +10,7 @@ import (
 // ManifestOf returns the members of a manifest that the envelope of its run decides.
 func ManifestOf(e *envelope.Envelope) Manifest {
 	p := e.Payload()
-	m := Manifest{Ref: p.Ref, Author: Author{Agent, cmp.Or(p.Agent, p.Issuer)}, Intent: p.Intent, Envelope: e.Digest(), InstructionsDigest: p.InstructionsDigest}
+	m := Manifest{Ref: p.Ref, Author: Author{Kind: Agent, Principal: cmp.Or(p.Agent, p.Issuer)}, Intent: p.Intent, Envelope: e.Digest(), InstructionsDigest: p.InstructionsDigest}
 	m.Grant, m.Denies, m.ScopeClaim = TermsOf(p)
 	return m
 }

@@ -8,6 +8,7 @@ package layer
 
 import (
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/layer/report"
 )
 
 // Version is the version of the layer format.
@@ -27,10 +28,7 @@ const (
 )
 
 // An Author is taken from a verified key or envelope, never from what a caller says.
-type Author struct {
-	Kind      string `json:"kind"`
-	Principal string `json:"principal"`
-}
+type Author = report.Author
 
 // A Manifest says who made a layer, on what, and with which authority.
 type Manifest struct {

@@ -108,11 +108,7 @@ func (d Desk) List(_ context.Context, q wire.Review) ([]wire.Summary, error) {
 	if !d.Owner && envelope.ReasonOf(err) == envelope.UnknownRef {
 		return nil, nil
 	}
-	return each(all, func(s refs.Summary) wire.Summary {
-		return wire.Summary{
-			ID: s.ID, Ref: s.Ref, Tenant: s.Tenant, Author: wire.Author(s.Author), Time: s.Time, Intent: s.Intent, Changes: s.Changes, Flags: s.Flags, Merged: s.Merged, Damage: s.Damage,
-		}
-	}), err
+	return all, err
 }
 
 // Show says how a layer stands with a ref.
@@ -134,27 +130,7 @@ func (d Desk) open(q wire.Review) (*layer.Layer, wire.Status, error) {
 	if !d.readsAll(l) {
 		s = withheld(s)
 	}
-	return l, wire.Status{
-		Summary: wire.Summary{ID: l.ID, Ref: l.Ref, Tenant: s.Tenant, Author: wire.Author(l.Author), Time: l.Time, Intent: l.Intent, Changes: len(l.Changes), Flags: l.Flags, Merged: s.Merged},
-		Base:    l.Base, Envelope: l.Envelope, InstructionsDigest: l.InstructionsDigest, Grant: l.Grant, Denies: l.Denies, ScopeClaim: l.ScopeClaim, Dropped: l.Dropped,
-		Target: s.Ref, Tier: s.Tier, Protected: s.Protected, Approvals: s.Approvals, Needed: s.Needed, Checks: checks(s.Checks),
-		Ops:   each(s.Ops, func(op refs.Op) wire.Op { return wire.Op(op) }),
-		Lacks: each(s.Lacks, func(lack refs.Lack) wire.Lack { return wire.Lack(lack) }),
-		Marks: each(s.Marks, func(m refs.Mark) wire.Mark {
-			return wire.Mark{Act: string(m.Act), By: m.By, Time: m.Time, Checks: m.Checks, Void: m.Void}
-		}),
-	}, nil
-}
-
-func each[From, To any](list []From, convert func(From) To) (converted []To) {
-	for _, item := range list {
-		converted = append(converted, convert(item))
-	}
-	return converted
-}
-
-func checks(list []refs.Check) []wire.Check {
-	return each(list, func(c refs.Check) wire.Check { return wire.Check(c) })
+	return l, s, nil
 }
 
 func stepOf(q wire.Review) refs.Step {
@@ -216,7 +192,8 @@ func (d Desk) Merge(ctx context.Context, q wire.Review) (wire.Merge, error) {
 	if refusal, ok := errors.AsType[*envelope.Refusal](err); ok {
 		return wire.Merge{Output: output.kept, Refused: (*wire.Lack)(refusal)}, err
 	}
-	return wire.Merge{Ref: m.Ref, Layer: m.Layer, Height: m.Height, Stack: m.Stack, Checks: checks(m.Checks), Output: output.kept}, err
+	m.Output = output.kept
+	return m, err
 }
 
 // A tail keeps the last 64 KiB.

@@ -11,10 +11,10 @@ import (
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/gateway/wire"
-	"github.com/talos/talos/kernel/refs"
 	"github.com/talos/talos/layer"
 	"github.com/talos/talos/layer/diff"
 	"github.com/talos/talos/layer/model"
+	"github.com/talos/talos/layer/report"
 	"github.com/talos/talos/policy"
 )
 
@@ -51,7 +51,7 @@ func (d Desk) readsAll(l *layer.Layer) bool {
 }
 
 // withheld takes out of a status all that could name an entity.
-func withheld(s refs.Status) refs.Status {
+func withheld(s wire.Status) wire.Status {
 	for i := range s.Ops {
 		s.Ops[i].Change = ""
 	}
@@ -70,8 +70,12 @@ func Facts(s wire.Status) (facts []diff.Fact) {
 		facts = append(facts, diff.Fact{Label: label, Value: strings.Join(parts, " "), Alarming: alarming})
 	}
 	list := func(label string, alarming bool, values []string) {
-		if len(values) > 0 {
-			say(label, alarming, strings.Join(each(values, envelope.Quote), ", "))
+		var quoted []string
+		for _, value := range values {
+			quoted = append(quoted, envelope.Quote(value))
+		}
+		if len(quoted) > 0 {
+			say(label, alarming, strings.Join(quoted, ", "))
 		}
 	}
 	say("layer", false, string(s.ID))
@@ -92,7 +96,7 @@ func Facts(s wire.Status) (facts []diff.Fact) {
 		say(strings.TrimSuffix(m.Act, "e")+"ed", false, words...)
 	}
 	for _, check := range s.Checks {
-		say("check", check.State == "failed", strings.TrimSuffix(fmt.Sprintf("%s: %s (%s)", check.Name, check.State, check.Note), " ()"))
+		say("check", check.State == report.Failed, strings.TrimSuffix(fmt.Sprintf("%s: %s (%s)", check.Name, check.State, check.Note), " ()"))
 	}
 	for _, lack := range s.Lacks {
 		say("blocked", true, string(lack.Reason)+":", lack.Cause)

@@ -26,7 +26,7 @@ type candidate struct {
 	mentions   []ledger.Mention
 	origin     ledger.Entry // the leaf that attests the layer
 	unattested error        // or why it does not
-	marks      []Mark
+	marks      []mark
 	calls      []ledger.Entry // the verdicts of the earlier calls in its draft
 	sound      bool           // none of those has been revoked
 
@@ -50,6 +50,8 @@ func (r Refs) candidate(prefix, ref string) (c *candidate, err error) {
 	c.mentions, err = r.Log.Mentions(c.layer.ID)
 	if err := cmp.Or(hostErr, positionErr, err); err != nil {
 		return nil, err
+	} else if len(c.mentions) == 0 {
+		return nil, errForged("the log no longer mentions it")
 	}
 	c.Models = cmp.Or(c.Models, new(model.Judge))
 	c.rules, c.unattested, c.underived = c.host.Policy.Ref(c.ref), c.attest(), c.derive()

@@ -14,6 +14,7 @@ import (
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/layer"
 	"github.com/talos/talos/layer/model"
+	"github.com/talos/talos/layer/report"
 	"github.com/talos/talos/ledger"
 )
 
@@ -25,15 +26,6 @@ type Ask struct {
 	Signature []byte    // over the text of the Merge step; the owner needs none
 	Output    io.Writer // takes what the checks print, which is the layer's to choose: escape it
 	Hide      []string  // the caller's own paths, such as its socket
-}
-
-// Merged says where a merge left its ref.
-type Merged struct {
-	Ref    string          `json:"ref"`
-	Layer  envelope.Digest `json:"layer"`
-	Height int64           `json:"height"`
-	Stack  envelope.Digest `json:"stack"`
-	Checks []Check         `json:"checks"`
 }
 
 // A merge is one Ask, which may take several attempts.
@@ -57,13 +49,13 @@ var errAgain = errors.New("judge again")
 
 // Merge puts a layer on a ref if the ref's policy lets it. It judges afresh after the checks, which
 // take long, and whenever another merge has got in first.
-func (r Refs) Merge(ctx context.Context, ask Ask) (Merged, error) {
+func (r Refs) Merge(ctx context.Context, ask Ask) (report.Merge, error) {
 	m := &merge{Ask: ask, passed: map[pass]bool{}}
 	r.Models = cmp.Or(r.Models, new(model.Judge))
 	for {
 		c, err := r.candidate(m.Layer, m.Ref)
 		if err != nil {
-			return Merged{}, err
+			return report.Merge{}, err
 		}
 		m.candidate, m.Layer = c, string(c.layer.ID)
 		merged, err := m.attempt(ctx)
@@ -72,37 +64,37 @@ func (r Refs) Merge(ctx context.Context, ask Ask) (Merged, error) {
 			r.moved(ctx, c.ref)
 			return merged, nil
 		case !errors.Is(err, errAgain) && envelope.ReasonOf(err) != envelope.RefMoved:
-			return Merged{}, c.decline(Merge, m.by, err)
+			return report.Merge{}, c.decline(Merge, m.by, err)
 		}
 	}
 }
 
-func (m *merge) attempt(ctx context.Context) (Merged, error) {
+func (m *merge) attempt(ctx context.Context) (report.Merge, error) {
 	if err := m.identify(); err != nil {
-		return Merged{}, err
+		return report.Merge{}, err
 	}
 	for _, holds := range conditions {
 		if err := holds(m.candidate); err != nil {
-			return Merged{}, err
+			return report.Merge{}, err
 		}
 	}
 	var rebased *layer.Builder
 	if m.result = m.layer; len(m.rebase.merged) > 0 {
 		var err error
 		if rebased, m.result, err = m.build(); err != nil {
-			return Merged{}, err
+			return report.Merge{}, err
 		}
 		defer rebased.Close()
 	}
 	if err := m.check(ctx); err != nil {
-		return Merged{}, err
+		return report.Merge{}, err
 	}
 	if ctx.Err() != nil {
-		return Merged{}, errCancelled()
+		return report.Merge{}, errCancelled()
 	}
 	if rebased != nil {
 		if _, err := rebased.Finish(m.result.Manifest); err != nil {
-			return Merged{}, err
+			return report.Merge{}, err
 		}
 	}
 	return m.move()
@@ -132,7 +124,7 @@ func (m *merge) check(ctx context.Context) error {
 	reason := envelope.CheckNotRun
 	for _, check := range m.checkStates() {
 		key := pass{check.Name, m.tip, m.host.PolicyDigest}
-		if check.State == Waived || m.passed[key] {
+		if check.State == report.Waived || m.passed[key] {
 			continue
 		}
 		checked := m.run(ctx, check.Name)
@@ -196,7 +188,7 @@ func (s *serial) Write(data []byte) (int, error) {
 }
 
 // move is the compare-and-swap. The ledger refuses it if anything that was counted is revoked by then.
-func (m *merge) move() (Merged, error) {
+func (m *merge) move() (report.Merge, error) {
 	merged, restsOn := m.leaf(envelope.LeafMerged, m.by), append([]ledger.Entry{m.origin}, m.calls...)
 	if merged.Signature = m.armored; m.result != m.layer {
 		merged.Rebased = m.result.ID
@@ -212,11 +204,11 @@ func (m *merge) move() (Merged, error) {
 	checks := m.checkStates()
 	var waived []string
 	for _, check := range checks {
-		if check.State == Waived {
+		if check.State == report.Waived {
 			waived = append(waived, check.Name)
 		}
 	}
 	merged.Check = strings.Join(waived, " ")
 	tip, err := m.Log.Move(merged, m.tip, restsOn)
-	return Merged{m.ref, m.layer.ID, tip.Height, tip.Hash, checks}, err
+	return report.Merge{Ref: m.ref, Layer: m.layer.ID, Height: tip.Height, Stack: tip.Hash, Checks: checks}, err
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/layer"
 	"github.com/talos/talos/layer/model"
+	"github.com/talos/talos/layer/report"
 	"github.com/talos/talos/ledger"
 )
 
@@ -136,32 +137,24 @@ func (r Refs) Before(l *layer.Layer) (*layer.Tree, error) {
 	return r.Store().Compose(stack)
 }
 
-// A Summary is a layer in a list. Its author is as the manifest says; Show checks that.
-type Summary struct {
-	ID      envelope.Digest `json:"id"`
-	Ref     string          `json:"ref"`
-	Author  layer.Author    `json:"author"`
-	Time    int64           `json:"time"`
-	Tenant  string          `json:"tenant,omitzero"`
-	Intent  string          `json:"intent"`
-	Changes int             `json:"changes"`
-	Flags   []string        `json:"flags"`
-	Merged  []string        `json:"merged"`          // the refs that have it
-	Damage  string          `json:"damage,omitzero"` // why its file cannot be read
-}
-
-func (r Refs) summary(id envelope.Digest) (Summary, error) {
+func (r Refs) summary(id envelope.Digest) (report.Summary, error) {
 	mentions, err := r.Log.Mentions(id)
 	if err != nil || len(mentions) == 0 {
-		return Summary{ID: id}, err
+		return report.Summary{ID: id}, err
 	}
-	s := Summary{ID: id, Tenant: mentions[0].Leaf.Tenant, Merged: mergedInto(mentions)}
-	if l, damage := r.Store().Open(id); damage == nil {
-		s.Ref, s.Author, s.Time, s.Intent, s.Changes, s.Flags = l.Ref, l.Author, l.Time, l.Intent, len(l.Changes), l.Flags
-	} else {
-		s.Ref, s.Time, s.Damage = mentions[0].Leaf.Ref, mentions[0].Leaf.Time, damage.Error()
+	l, damage := r.Store().Open(id)
+	if first := mentions[0].Leaf; damage != nil {
+		return report.Summary{ID: id, Ref: first.Ref, Tenant: first.Tenant, Time: first.Time, Merged: mergedInto(mentions), Damage: damage.Error()}, nil
 	}
-	return s, nil
+	return summarise(l, mentions), nil
+}
+
+// summarise takes a layer that the log mentions. Its author is as the manifest says; Show checks that.
+func summarise(l *layer.Layer, mentions []ledger.Mention) report.Summary {
+	return report.Summary{
+		ID: l.ID, Ref: l.Ref, Tenant: mentions[0].Leaf.Tenant, Author: l.Author, Time: l.Time, Intent: l.Intent,
+		Changes: len(l.Changes), Flags: l.Flags, Merged: mergedInto(mentions),
+	}
 }
 
 func mergedInto(mentions []ledger.Mention) (refs []string) {
@@ -173,9 +166,9 @@ func mergedInto(mentions []ledger.Mention) (refs []string) {
 	return refs
 }
 
-func (r Refs) summaries(ids []envelope.Digest, err error) (list []Summary, _ error) {
+func (r Refs) summaries(ids []envelope.Digest, err error) (list []report.Summary, _ error) {
 	for i := 0; err == nil && i < len(ids); i++ {
-		var s Summary
+		var s report.Summary
 		s, err = r.summary(ids[i])
 		list = append(list, s)
 	}
@@ -184,18 +177,18 @@ func (r Refs) summaries(ids []envelope.Digest, err error) (list []Summary, _ err
 
 // List returns the layers that were made for a ref or merged into it, the oldest first. Without a
 // name it returns all.
-func (r Refs) List(ref string) ([]Summary, error) {
+func (r Refs) List(ref string) ([]report.Summary, error) {
 	var unknown error
 	if ref != "" {
 		_, unknown = r.Log.Tip(ref)
 	}
 	ids, err := r.layers("")
 	list, err := r.summaries(ids, cmp.Or(unknown, err))
-	return slices.DeleteFunc(list, func(s Summary) bool { return ref != "" && s.Ref != ref && !slices.Contains(s.Merged, ref) }), err
+	return slices.DeleteFunc(list, func(s report.Summary) bool { return ref != "" && s.Ref != ref && !slices.Contains(s.Merged, ref) }), err
 }
 
 // History returns a ref's layers, the oldest first, once it has checked all of them and their content.
-func (r Refs) History(ref string) ([]Summary, error) {
+func (r Refs) History(ref string) ([]report.Summary, error) {
 	p, _, err := r.compose(ref)
 	for i := 0; err == nil && i < len(p.stack); i++ {
 		var l *layer.Layer

@@ -10,6 +10,7 @@ import (
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/layer"
+	"github.com/talos/talos/layer/report"
 	"github.com/talos/talos/ledger"
 	"github.com/talos/talos/policy"
 )
@@ -105,7 +106,7 @@ func (r Refs) step(s Step) (*candidate, Step, error) {
 	}
 	if s.Act == Waive && len(s.Checks) == 0 {
 		for _, check := range c.checkStates() {
-			if check.State == Failed || check.State == NotRun {
+			if check.State == report.Failed || check.State == report.NotRun {
 				s.Checks = append(s.Checks, check.Name)
 			}
 		}
@@ -190,14 +191,9 @@ func (c *candidate) may(act Act, root policy.Root) error {
 	return nil
 }
 
-// A Mark is a logged signature, approval or waiver, judged as of now.
-type Mark struct {
-	Act    Act             `json:"act"`
-	By     envelope.Signer `json:"by"`
-	Time   int64           `json:"time"`
-	Checks []string        `json:"checks,omitempty"`
-	Void   string          `json:"void,omitzero"` // why it does not count
-
+// A mark is a step that the log holds, and its leaf.
+type mark struct {
+	report.Mark
 	entry ledger.Entry
 }
 
@@ -208,22 +204,22 @@ func (c *candidate) judgeMarks() {
 		if act == "" || m.Leaf.Ref != c.ref {
 			continue
 		}
-		mark := Mark{Act: act, By: envelope.Signer{Name: m.Leaf.Principal, Key: m.Leaf.Key}, Time: m.Leaf.Time, Checks: strings.Fields(m.Leaf.Check), entry: m.Entry}
-		by, _, err := c.entitled(act, mark.Checks, []byte(m.Leaf.Signature))
+		judged := report.Mark{Act: string(act), By: envelope.Signer{Name: m.Leaf.Principal, Key: m.Leaf.Key}, Time: m.Leaf.Time, Checks: strings.Fields(m.Leaf.Check)}
+		by, _, err := c.entitled(act, judged.Checks, []byte(m.Leaf.Signature))
 		if err = cmp.Or(m.Revoked, err); err != nil {
-			mark.Void = lackOf(err).Cause
-		} else if by != mark.By {
-			mark.Void = "its key is now trusted under another name"
+			judged.Void = lackOf(err).Cause
+		} else if by != judged.By {
+			judged.Void = "its key is now trusted under another name"
 		}
-		c.marks = append(c.marks, mark)
+		c.marks = append(c.marks, mark{judged, m.Entry})
 	}
 }
 
 // counted returns one mark for each person who did the act, about the check if there is one.
-func (c *candidate) counted(act Act, check string) (marks []Mark) {
+func (c *candidate) counted(act Act, check string) (marks []mark) {
 	for _, m := range c.marks {
-		again := slices.ContainsFunc(marks, func(other Mark) bool { return other.By.Name == m.By.Name })
-		if m.Act == act && m.Void == "" && !again && (check == "" || slices.Contains(m.Checks, check)) {
+		again := slices.ContainsFunc(marks, func(other mark) bool { return other.By.Name == m.By.Name })
+		if m.Act == string(act) && m.Void == "" && !again && (check == "" || slices.Contains(m.Checks, check)) {
 			marks = append(marks, m)
 		}
 	}

@@ -21,9 +21,9 @@ type view struct {
 	node    *node
 	sources []*node // whose attributes it has, the weakest first
 	edges   []edge  // by key
-	class   string
-	size    int32  // of the tree below it, itself included; what costs more than a plain entity counts more
-	longest uint16 // of the paths below it, in bytes
+	class   *string // never nil
+	size    int32   // of the tree below it, itself included; what costs more than a plain entity counts more
+	longest uint16  // of the paths below it, in bytes
 	depth   uint8
 	deleted bool
 	foreign bool // it inherits from a node that the file lacks, which may give it a class
@@ -84,7 +84,8 @@ func (m *Model) maxInstances() int { return MaxInstances + len(m.text)/64 }
 type composer struct {
 	*Model
 	budget
-	classes map[string]string // by the attribute's JSON
+	classes map[string]*string // by the attribute's JSON
+	begun   []bool             // by node
 	err     error
 }
 
@@ -97,7 +98,7 @@ func (c *composer) fail(format string, at *node) *view {
 
 func (m *Model) compose() (steps budget, err error) {
 	steps = budget(m.maxInstances() * stepsPerInstance)
-	c := composer{Model: m, budget: steps, classes: map[string]string{}}
+	c := composer{Model: m, budget: steps, classes: map[string]*string{}, begun: make([]bool, len(m.nodes))}
 	for _, n := range m.nodes {
 		if n.declared && !strings.Contains(n.path, "/") {
 			c.head(n, 0)
@@ -106,7 +107,7 @@ func (m *Model) compose() (steps budget, err error) {
 	if steps -= c.budget; c.err != nil {
 		return steps, c.err
 	}
-	top, size := &view{node: &node{}}, 1
+	top, size := &view{node: &node{}, class: new("")}, 1
 	for _, n := range m.nodes {
 		if n.view != nil && !n.listed {
 			top.edges, size = append(top.edges, edge{key: n.path, view: n.view}), size+int(n.view.size)
@@ -131,12 +132,12 @@ const (
 func (c *composer) head(n *node, depth int) *view {
 	switch {
 	case n.view != nil || c.err != nil:
-	case n.composing:
+	case c.begun[n.id]:
 		c.fail("%s contains or inherits from itself", n)
 	case depth > MaxDepth:
 		c.fail(tooDeep, n)
 	default:
-		n.composing = true
+		c.begun[n.id] = true
 		n.view = c.apply(view{node: n}, n, depth)
 	}
 	return n.view
@@ -214,7 +215,7 @@ func (c *composer) apply(v view, n *node, depth int) *view {
 		return c.fail(tooDeep, n)
 	}
 	deleted, _ := v.attribute(deletedKey)
-	if v.class = c.class(&v); v.class == storeyClass {
+	if v.class = c.class(&v); *v.class == storeyClass {
 		size += MaxPath / 64 // its name
 	}
 	v.deleted, v.size, v.depth, v.longest = deleted == "true", int32(size), uint8(deepest), uint16(longest)
@@ -236,19 +237,20 @@ func strongest(edges []edge) []edge {
 	return kept
 }
 
-func (c *composer) class(v *view) string {
+func (c *composer) class(v *view) *string {
 	value, _ := v.attribute(classKey)
 	c.spend(len(value) / 256)
 	class, known := c.classes[value]
 	if !known {
+		class = new("")
 		object, _ := members(value)
 		if code := object["code"]; len(code) <= envelope.MaxNameSize {
-			class = unquote(code)
+			*class = unquote(code)
 		}
 		c.classes[value] = class
 	}
 	// A class that is written but cannot be read is still some class.
-	v.foreign = v.foreign || value != absent && class == ""
+	v.foreign = v.foreign || value != absent && *class == ""
 	return class
 }
 
@@ -274,7 +276,7 @@ func (m *Model) place(top *view, size int) {
 		at.view.node.instances++
 		at.first = int32(len(m.instances))
 		storey, template := at.storey, at.template
-		if at.view.class == storeyClass {
+		if *at.view.class == storeyClass {
 			name := m.storeyName(i)
 			if other := named[name]; other != nil && other != at.view.node {
 				ambiguous[name] = true
@@ -287,7 +289,7 @@ func (m *Model) place(top *view, size int) {
 		for k := range at.view.edges {
 			e := &at.view.edges[k]
 			child := instance{edge: e, parent: i, owner: int32(len(m.instances)), storey: storey, template: template || i == 0 && e.view.node.used}
-			if e.view.class == "" && !e.view.foreign && m.instances[at.owner].view.class != "" {
+			if *e.view.class == "" && !e.view.foreign && *m.instances[at.owner].view.class != "" {
 				child.owner = at.owner
 			}
 			m.instances = append(m.instances, child)

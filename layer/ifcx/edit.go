@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -93,38 +92,28 @@ func (p *patch) checked(done func(*Model) bool) (*Model, error) {
 	return after, nil
 }
 
-// New describes an entity to create.
-type New struct {
-	ID         string // if empty, one is derived from the rest and the file
-	Name       string // the key under which its parent lists it
-	Class      string
-	Properties map[string]jsontext.Value // by target
-}
-
 const classURI = "https://identifier.buildingsmart.org/uri/buildingsmart/ifc/4.3/class/"
 
-// Create adds an entity below a parent.
-func (m *Model) Create(parent string, n New) (*Model, error) {
+// Create adds an entity, which its parent lists under name. Its ID is derived from the arguments and the file.
+func (m *Model) Create(parent, class, name string) (*Model, error) {
 	found, err := m.find(parent)
 	if err != nil {
 		return nil, err
 	}
-	if n.ID == "" {
-		sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %d", parent, n.Name, n.Class, len(m.text)))
-		sum[6], sum[8] = sum[6]&0x0f|0x80, sum[8]&0x3f|0x80 // a UUID of version 8
-		n.ID = fmt.Sprintf("%x-%x-%x-%x-%x", sum[:4], sum[4:6], sum[6:8], sum[8:10], sum[10:16])
-	}
-	for _, text := range []string{n.ID, n.Name, n.Class} {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %d", parent, name, class, len(m.text)))
+	sum[6], sum[8] = sum[6]&0x0f|0x80, sum[8]&0x3f|0x80 // a UUID of version 8
+	id := fmt.Sprintf("%x-%x-%x-%x-%x", sum[:4], sum[4:6], sum[6:8], sum[8:10], sum[10:16])
+	for _, text := range []string{name, class} {
 		if text == "" || strings.Contains(text, "/") || !utf8.ValidString(text) {
 			return nil, errors.New(`a new entity needs a name and a class, in UTF-8 and without "/"`)
 		}
 	}
-	if m.paths[n.ID] != nil {
-		return nil, fmt.Errorf("the ID %s is taken", quote(n.ID))
+	if m.paths[id] != nil {
+		return nil, fmt.Errorf("the ID %s is taken", quote(id))
 	}
 	for _, e := range found {
-		if m.child(e.i, n.Name) != 0 {
-			return nil, fmt.Errorf("%s already has a child %s", e, quote(n.Name))
+		if m.child(e.i, name) != 0 {
+			return nil, fmt.Errorf("%s already has a child %s", e, quote(name))
 		}
 	}
 	where := parent
@@ -132,16 +121,9 @@ func (m *Model) Create(parent string, n New) (*Model, error) {
 		where = node.path
 	}
 	p := m.patch()
-	p.set(where, children, n.Name, jsonString(n.ID))
-	p.set(n.ID, attributes, classKey, `{"code": `+jsonString(n.Class)+`, "uri": `+jsonString(classURI+n.Class)+"}")
-	for _, target := range slices.Sorted(maps.Keys(n.Properties)) {
-		key, err := propertyKey(target, n.Properties[target])
-		if err != nil {
-			return nil, err
-		}
-		p.set(n.ID, attributes, key, trimmed(n.Properties[target]))
-	}
-	return p.checked(func(after *Model) bool { return len(after.Find(parent+"/"+n.Name)) > 0 })
+	p.set(where, children, name, jsonString(id))
+	p.set(id, attributes, classKey, `{"code": `+jsonString(class)+`, "uri": `+jsonString(classURI+class)+"}")
+	return p.checked(func(after *Model) bool { return len(after.Find(parent+"/"+name)) > 0 })
 }
 
 const maxNewPaths = 16 << 20 // bytes

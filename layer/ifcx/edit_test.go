@@ -32,7 +32,7 @@ func TestEachEditNeedsOnlyItsOwnCapability(t *testing.T) {
 			"model.delete@IfcAnnotation&storey=EG": must(m.Delete("site/Ground/Note")).Bytes(),
 			"model.delete@IfcAnnotation":           must(m.Delete("note")).Bytes(),
 			"model.delete@IfcWall&storey=OG":       must(m.Delete("up")).Bytes(),
-			"model.create:IfcDoor@*&storey=EG":     must(m.Create("site/Ground/A", New{Name: "D", Class: "IfcDoor", Properties: map[string]jsontext.Value{"Width": []byte("1")}})).Bytes(),
+			"model.create:IfcDoor@*&storey=EG":     must(m.Create("site/Ground/A", "IfcDoor", "D")).Bytes(),
 		} {
 			verdicts(t, grant(capability), before, true, map[string]string{capability: string(after)})
 		}
@@ -46,9 +46,8 @@ func TestEditsRefuseWhatTheyCannotDo(t *testing.T) {
 		"no entity":      errorOf(m.Set("a/x", "P", nil)),
 		"not a property": errorOf(m.Set("a", "class", nil)),
 		"not JSON":       errorOf(m.Set("a", "P", []byte(`1}, "children": {`))),
-		"already has":    errorOf(m.Create("eg", New{Name: "A", Class: "IfcWall"})),
-		"is taken":       errorOf(m.Create("eg", New{ID: "up", Name: "X", Class: "IfcWall"})),
-		`without "/"`:    errorOf(m.Create("eg", New{ID: "og/Wall U", Name: "X", Class: "IfcWall"})),
+		"already has":    errorOf(m.Create("eg", "IfcWall", "A")),
+		`without "/"`:    errorOf(m.Create("eg", "IfcWall", "og/Wall U")),
 		"its inheritors": errorOf(m.Delete("type")),
 	} {
 		if err == nil || !strings.Contains(err.Error(), want) {

@@ -99,7 +99,7 @@ func (e Entity) Path() string {
 func (e Entity) Name() string { return cmp.Or(e.m.storeyName(e.i), e.at().key) }
 
 // Class is the IFC class, or "".
-func (e Entity) Class() string { return e.at().view.class }
+func (e Entity) Class() string { return *e.at().view.class }
 
 // Storey names the storey above the entity. It is "" if there is none, if there are two, or if
 // another storey has the same name.

@@ -37,9 +37,6 @@ const (
 	stepsPerInstance = 8 // the work that composing or comparing may take
 )
 
-// IsModel reports whether a file of this name is judged by entity.
-func IsModel(name string) bool { return strings.HasSuffix(name, ".ifcx") }
-
 // A section is the member of a record that a field is written in.
 type section uint8
 
@@ -66,7 +63,7 @@ type field struct {
 
 func byKey(a, b field) int { return cmp.Or(cmp.Compare(a.in, b.in), strings.Compare(a.key, b.key)) }
 
-// A node is all that the records of one path say.
+// A node is all that the records of one path say. It fills 64 bytes, as a view fills 80: a model has millions.
 type node struct {
 	path      string
 	fields    []field // by key, then as written: overridden values are kept
@@ -78,7 +75,6 @@ type node struct {
 	extended  bool  // a longer path starts with it
 	listed    bool  // it is some node's child
 	used      bool  // it is inherited from
-	composing bool
 }
 
 // history returns the values written for one key. The last wins.
@@ -120,12 +116,15 @@ func leading(fields []field) int {
 	return size
 }
 
+// An extent is a record's node, and where the record ends in the text.
+type extent struct{ node, end int32 }
+
 // A Model is a composed file. It never changes, and is safe for concurrent use.
 type Model struct {
 	text      string
-	data      string            // the array of records
+	data      int32             // where in text the array of records begins, after its bracket
 	top       map[string]string // the file's members, but for data
-	records   []*node
+	records   []extent
 	nodes     []*node
 	paths     map[string]*node
 	instances []instance // the first stands above the roots
@@ -146,7 +145,7 @@ func Weigh(file []byte) (_ *Model, excess int64, err error) {
 	}
 	m := &Model{text: unsafe.String(unsafe.SliceData(file), len(file)), top: map[string]string{}}
 	records := min(strings.Count(m.text, `"path"`), MaxNodes) // a guess, to save growing
-	m.records, m.nodes, m.paths = make([]*node, 0, records), make([]*node, 0, records/2), make(map[string]*node, records/2)
+	m.records, m.nodes, m.paths = make([]extent, 0, records), make([]*node, 0, records/2), make(map[string]*node, records/2)
 	p := parser{Model: m, scanner: scan(strings.TrimPrefix(m.text, "\ufeff"))}
 	if err := p.file(); err != nil {
 		return nil, 0, p.explain(err)
@@ -233,13 +232,14 @@ func (p *parser) explain(err error) error {
 	return fmt.Errorf("line %d: %s", 1+strings.Count(p.source[:p.InputOffset()], "\n"), clip(strings.TrimPrefix(err.Error(), "jsontext: "), 200))
 }
 
+// offset counts in the text, which may begin with a byte order mark that the source lacks.
+func (p *parser) offset() int32 { return int32(len(p.text)-len(p.source)) + int32(p.InputOffset()) }
+
 func (p *parser) file() error {
 	err := p.each('{', "a model", func(key string) (err error) {
 		if key == "data" {
-			start := p.InputOffset()
-			err = p.each('[', "data", p.record)
-			p.data = strings.TrimLeft(p.source[start:p.InputOffset()], ":"+blanks)
-			return err
+			p.data = p.offset() + int32(strings.IndexByte(p.text[p.offset():], '[')) + 1
+			return p.each('[', "data", p.record)
 		}
 		if len(p.top) == MaxPath {
 			return errors.New("the file has too many members")
@@ -253,7 +253,7 @@ func (p *parser) file() error {
 	if _, err := p.ReadToken(); !errors.Is(err, io.EOF) {
 		return errors.New("something follows the model")
 	}
-	if p.data == "" {
+	if p.data == 0 {
 		return errors.New(`it has no "data"`)
 	}
 	return nil
@@ -280,13 +280,13 @@ func (p *parser) record(string) error {
 	}
 	n := p.intern(path)
 	if len(n.fields)+len(p.fields) > cap(n.fields) {
-		n.fields = slices.Grow(n.fields, max(len(n.fields), len(p.fields))) // smaller steps leave more garbage
+		n.fields = append(make([]field, 0, len(n.fields)+max(len(n.fields), len(p.fields))), n.fields...) // append alone leaves more garbage
 	}
 	for _, f := range p.fields {
 		n.weight += 1 + int32(len(f.key)/128)
 	}
 	n.declared, n.fields = true, append(n.fields, p.fields...)
-	if p.records = append(p.records, n); max(len(p.records), len(p.nodes)) > MaxNodes {
+	if p.records = append(p.records, extent{n.id, p.offset()}); max(len(p.records), len(p.nodes)) > MaxNodes {
 		return fmt.Errorf("it has more than %d nodes", MaxNodes)
 	}
 	return nil

@@ -73,11 +73,16 @@ func (r record) String() string {
 // appends more, indented like the last.
 func rewrite(container string, each func(item) string, more ...string) string {
 	list, tail := items(container)
-	parts, indent := []string{container[:1]}, ""
+	return container[:1] + strings.Join(rewriteItems(list, each, more), "") + tail
+}
+
+// rewriteItems returns the pieces that rewrite puts between the brackets.
+func rewriteItems(list []item, each func(item) string, more []string) []string {
+	parts, indent := make([]string, 0, 2*len(list)+3*len(more)), ""
 	for _, it := range list {
 		lead := it.lead
 		if before, after, found := strings.Cut(lead, ","); found && strings.Trim(before, blanks) == "" {
-			if indent = after; len(parts) == 1 {
+			if indent = after; len(parts) == 0 {
 				lead = after
 			}
 		} else {
@@ -89,12 +94,12 @@ func rewrite(container string, each func(item) string, more ...string) string {
 	}
 	indent = indent[:len(indent)-len(strings.TrimLeft(indent, blanks))]
 	for _, text := range more {
-		if len(parts) > 1 {
+		if len(parts) > 0 {
 			parts = append(parts, ",")
 		}
 		parts = append(parts, indent[max(0, len(indent)-wordSize):], text)
 	}
-	return strings.Join(append(parts, tail), "")
+	return parts
 }
 
 // update sets members of an object, which may be absent.
@@ -117,15 +122,20 @@ func update(object string, values map[string]string) string {
 	}, more...)
 }
 
-// bytes returns the new file.
+// bytes returns the new file. It reads no record again but those that change.
 func (p *patch) bytes() []byte {
 	var more []string
 	for _, r := range p.added {
 		more = append(more, r.String())
 	}
+	list, at := make([]item, len(p.records)), int(p.data)
+	for i, r := range p.records {
+		start := at + strings.IndexByte(p.text[at:], '{')
+		list[i], at = item{lead: p.text[at:start], value: p.text[start:r.end]}, int(r.end)
+	}
 	records, seen := p.records, map[*node]map[field]int{}
-	p.top["data"] = rewrite(p.data, func(it item) string {
-		n := records[0]
+	parts := rewriteItems(list, func(it item) string {
+		n := p.nodes[records[0].node]
 		if records = records[1:]; p.replaced[n] == nil && !p.dropped[n] {
 			return it.value
 		}
@@ -133,10 +143,13 @@ func (p *patch) bytes() []byte {
 			seen[n] = map[field]int{}
 		}
 		return p.record(n, it.value, seen[n])
-	}, more...)
-	start, end := strings.IndexByte(p.text, '{'), strings.LastIndexByte(p.text, '}')+1
-	file := update(p.text[start:end], p.top)
-	return append(append(append(make([]byte, 0, len(file)+len(p.text)-end+start), p.text[:start]...), file...), p.text[end:]...)
+	}, more)
+	file := strings.Join(slices.Concat([]string{p.text[:p.data]}, parts, []string{p.text[at:]}), "")
+	if len(p.top) > 0 {
+		start, end := strings.IndexByte(file, '{'), strings.LastIndexByte(file, '}')+1
+		file = file[:start] + update(file[start:end], p.top) + file[end:]
+	}
+	return inPlace(file)
 }
 
 // record rewrites one record of n. seen counts each key in its earlier ones.

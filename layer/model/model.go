@@ -26,7 +26,7 @@ import (
 const maxEditedSize = 2 * ifcx.MaxSize
 
 // Is reports whether a file of this name is judged by entity.
-func Is(name string) bool { return ifcx.IsModel(strings.ToLower(name)) }
+func Is(name string) bool { return strings.HasSuffix(strings.ToLower(name), ".ifcx") }
 
 // Touches reports whether a layer changes a path that is judged by entity.
 func Touches(l *layer.Layer) bool {

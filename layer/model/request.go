@@ -148,7 +148,7 @@ func (r Reader) Edit(kind envelope.Kind, q envelope.ModelRequest) (content []byt
 		}
 		edited, err = r.model.Set(q.Entity, q.Property, value)
 	case envelope.KindCreateEntity:
-		edited, err = r.model.Create(q.Entity, ifcx.New{Name: q.Name, Class: q.Class})
+		edited, err = r.model.Create(q.Entity, q.Class, q.Name)
 	default:
 		edited, err = r.model.Delete(q.Entity)
 	}
