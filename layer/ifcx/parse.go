@@ -144,7 +144,7 @@ func Weigh(file []byte) (_ *Model, excess int64, err error) {
 		return nil, 0, fmt.Errorf("it is larger than %d MiB", MaxSize>>20)
 	}
 	m := &Model{text: unsafe.String(unsafe.SliceData(file), len(file)), top: map[string]string{}}
-	records := min(strings.Count(m.text, `"path"`), MaxNodes) // a guess, to save growing
+	records := min(strings.Count(m.text, `path"`), MaxNodes) // a guess, to save growing; a search that begins with a quote is slow
 	m.records, m.nodes, m.paths = make([]extent, 0, records), make([]*node, 0, records/2), make(map[string]*node, records/2)
 	p := parser{Model: m, scanner: scan(strings.TrimPrefix(m.text, "\ufeff"))}
 	if err := p.file(); err != nil {
