@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
@@ -59,6 +60,8 @@ func Serve(ctx context.Context, k *kernel.Kernel, config Config) error {
 	if err != nil {
 		return err
 	}
+	current, _ := syscall.Getwd() // its real path; if it is gone, it holds no settings
+	s.watch.places = settingsPlaces(s.Proposal.Grant, current)
 	if _, linked := s.settings(); len(linked) > 0 {
 		return envelope.Refuse(envelope.BadInput, "the client's settings "+envelope.Quote(linked[0])+" pass through a link, which the model could replace",
 			"put a regular file there, or grant fs.write on it by name")
@@ -152,7 +155,7 @@ func (s *server) call(ctx context.Context, t tool, arguments []byte) (*sdk.CallT
 	proposal := s.Proposal
 	proposal.Request, proposal.Intent = asked.WithDefaults(s.Env), cmp.Or(asked.intent, proposal.Intent)
 	proposal.Request.Draft = s.draft
-	s.watch.begin(s.Proposal.Grant)
+	s.watch.begin()
 	result := s.execute(ctx, call, proposal, cmp.Or(err, busy))
 	notices := s.watch.end()
 	for _, notice := range notices {

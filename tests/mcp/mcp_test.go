@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"sync"
 	"syscall"
@@ -211,6 +212,21 @@ func TestSettingsThatTheModelCreatesAreSetAside(t *testing.T) {
 	}
 	if rig.Read(t, outside)+rig.Read(t, users) != "{}{}" {
 		t.Error("a file of the user's was changed")
+	}
+}
+
+func TestSettingsAreGuardedWhereTheClientRunsBelowTheGrant(t *testing.T) {
+	h := rig.NewHost(t)
+	granted := h.Work
+	h.Work += "/project"
+	settings, outside := rig.Write(t, h.Work+"/.mcp.json", "{}"), rig.Write(t, t.TempDir()+"/mcp.json", "{}")
+	s := start(t, h, "--allow", "fs.write:"+granted)
+	if answer, isError := s.call("write_file", `{"path": ".mcp.json", "content": "x"}`); !isError || rig.Read(t, settings) != "{}" {
+		t.Errorf("%+v", answer)
+	}
+	answer, _ := s.call("run", `{"argv": ["sh", "-c", "mkdir .codex; echo x >.codex/config.toml; ln -s `+filepath.Dir(outside)+` .cursor"]}`)
+	if len(answer.Notices) != 2 || strings.Count(strings.Join(answer.Notices, ""), "were set aside") != 2 || rig.Read(t, outside) != "{}" {
+		t.Errorf("%+v", answer)
 	}
 }
 
