@@ -5,6 +5,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -26,6 +27,9 @@ func New(socket string) *Client {
 			conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 			if err != nil {
 				return nil, envelope.Refuse(envelope.ServerUnreachable, "cannot reach the server: "+err.Error(), "start `talos serve`, with --caller for another user")
+			}
+			if err := checkServer(conn, socket); err != nil {
+				return nil, cmp.Or(err, conn.Close())
 			}
 			return conn, nil
 		},

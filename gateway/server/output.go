@@ -24,10 +24,10 @@ const (
 
 // An output takes a run's two streams to the caller: as lines or frames while they come, or in the answer.
 type output struct {
-	w        http.ResponseWriter
-	control  *http.ResponseController
-	form     string // wire.Lines, wire.Frames, or empty for one answer
-	shared   *atomic.Int64
+	w       http.ResponseWriter
+	control *http.ResponseController
+	form    string // wire.Lines, wire.Frames, or empty for one answer
+	shared  *atomic.Int64
 
 	mu       sync.Mutex // a run that was ended may leave a write behind
 	answer   wire.Answer
@@ -114,6 +114,9 @@ func (o *output) finish(result envelope.Result) {
 
 // writeAnswer encodes the streams as the caller reads them, where a JSON encoder would hold copies.
 func (o *output) writeAnswer() {
+	if o.answer.Truncated {
+		o.answer.LoseOutput("one answer cannot hold it all", "ask for large output as a stream, with Accept: "+wire.Lines)
+	}
 	stdout, stderr := o.answer.Stdout, o.answer.Stderr
 	o.answer.Stdout, o.answer.Stderr = nil, nil
 	line, encoding := jsonLine(&o.answer), base64.StdEncoding

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/talos/talos/gateway/wire"
 	"golang.org/x/sys/unix"
 )
 
@@ -40,12 +41,7 @@ type connectionKey struct{}
 
 // arrive notes who has connected, and hangs up on one who has too many connections.
 func (p *peers) arrive(ctx context.Context, conn net.Conn) context.Context {
-	c := connection{conn, nobody}
-	c.control(func(fd uintptr) {
-		if credentials, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-			c.uid = int(credentials.Uid)
-		}
-	})
+	c := connection{conn, wire.PeerUID(conn)}
 	user, allowed := c.uid, p.allowed
 	if !p.config.Callers.knows(user) && p.config.Reviewers[user] == "" {
 		user, allowed = nobody, strangersAllowed
@@ -72,14 +68,6 @@ func (p *peers) change(conn net.Conn, state http.ConnState) {
 	}
 }
 
-func (c connection) control(do func(fd uintptr)) {
-	if socket, ok := c.Conn.(*net.UnixConn); ok {
-		if raw, err := socket.SyscallConn(); err == nil {
-			_ = raw.Control(do)
-		}
-	}
-}
-
 // peer returns the caller's uid, or nobody.
 func peer(r *http.Request) int {
 	if c, ok := r.Context().Value(connectionKey{}).(connection); ok {
@@ -92,12 +80,17 @@ func peer(r *http.Request) int {
 // not read while the workload leaves its input waiting.
 func watchHangUp(ctx context.Context, r *http.Request, end func(error)) {
 	c, _ := r.Context().Value(connectionKey{}).(connection)
-	for {
+	socket, ok := c.Conn.(*net.UnixConn)
+	if !ok {
+		return
+	}
+	raw, err := socket.SyscallConn()
+	for err == nil {
 		select {
 		case <-ctx.Done():
 			return
 		case <-time.After(hangUpInterval):
-			c.control(func(fd uintptr) {
+			err = raw.Control(func(fd uintptr) {
 				polled := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
 				if _, _ = unix.Poll(polled, 0); polled[0].Revents&(unix.POLLHUP|unix.POLLRDHUP) != 0 {
 					end(nil)

@@ -81,6 +81,22 @@ func TestAPeerSpeaksOnlyForItsTenants(t *testing.T) {
 	}
 }
 
+func TestNoCallGoesToAnotherUsersSocketInAFolderLikeTmp(t *testing.T) {
+	rig.NeedRoot(t)
+	s := newServed(t)
+	must(t, os.Chmod(filepath.Dir(s.Dir), 0o755))
+	must(t, filepath.WalkDir(s.Dir, func(name string, _ fs.DirEntry, _ error) error { return os.Lchown(name, serverUID, serverUID) }))
+	s.socket = s.Dir + "/tmp/socket"
+	must(t, os.Mkdir(s.Dir+"/tmp", 0o700))
+	must(t, os.Chmod(s.Dir+"/tmp", fs.ModeSticky|0o777))
+	s.start(user(serverUID), "--caller", fmt.Sprint(gatewayUID, "=acme"))
+	cmd := s.forTenant("acme")
+	wantRefusal(t, s.as(gatewayUID, cmd, "acme"), envelope.ServerUnreachable)
+	if out := s.as(serverUID, cmd, "acme"); out.Stdout != "ran\n" {
+		t.Errorf("%+v", out)
+	}
+}
+
 func TestOnlyTheServersOwnUserMayCallByDefault(t *testing.T) {
 	s := serve(t)
 	if info, err := os.Stat(s.socket); err != nil || info.Mode().Perm() != 0o600 {

@@ -82,8 +82,8 @@ func TestAPlainAnswerHoldsBothStreamsAndSaysWhenItIsCut(t *testing.T) {
 	if wantEnd(t, answer.Result, "exit", 7); string(answer.Stdout) != "out\n" || string(answer.Stderr) != "err\n" || answer.Truncated || answer.Bundle.Kind() != '{' {
 		t.Errorf("%+v", answer)
 	}
-	if answer = ask("head -c 16777217 /dev/zero"); !answer.Truncated || len(answer.Stdout) != 16<<20 {
-		t.Error(answer.Truncated, len(answer.Stdout))
+	if answer = ask("head -c 16777217 /dev/zero"); !answer.Truncated || len(answer.Stdout) != 16<<20 || answer.Reason != envelope.EvidenceFailed || !answer.Consumed {
+		t.Error(answer.Truncated, len(answer.Stdout), answer.Result)
 	}
 }
 
