@@ -95,7 +95,7 @@ func checkPolicy(f *Finding, in *Input) error {
 		f.policies = append(f.policies, pinned)
 	}
 	if pinned == nil || digest != pinned.Digest() || f.payload.PolicyVersion != pinned.Version {
-		return envelope.Refuse(envelope.StalePolicy, "the envelope was issued under another policy", "authorize it again under the current one")
+		return envelope.Refuse(envelope.StalePolicy, "the envelope was issued under another policy", "authorize it again, against this host's current `talos policy export`")
 	}
 	return nil
 }

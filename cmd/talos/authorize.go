@@ -98,16 +98,33 @@ func readGrantWith(c *cli.Context, names []string) (policy.Proposal, map[string]
 	if c.IsSet("pids") && c.Int64("pids") < 1 || c.Int("approvals") < 0 {
 		failure = usage(c, "%s", "--pids must be at least 1, and --approvals at least 0")
 	}
-	if c.IsSet("ref") && c.String("ref") == "" {
-		failure = usage(c, "%s takes a name; without one, changes would go unreviewed", "--ref")
-	}
 	proposal := policy.Proposal{
 		Identity: readIdentity(c), Decision: c.String("decision"),
 		Grant:  policy.Grant{Allow: append(profiles.grant.Allow, capabilities("allow")...), Deny: append(profiles.grant.Deny, capabilities("deny")...)},
 		Limits: envelope.Limits{TimeoutMS: duration("timeout").Milliseconds(), MemoryBytes: size("memory"), Pids: c.Int64("pids"), OutputBytes: size("max-output")}.Or(profiles.limits),
 		TTL:    duration("ttl"), Approvals: c.Int("approvals"), Ref: c.String("ref"), Claims: capabilities("claim"), Intent: c.String("intent"),
 	}
-	return proposal, profiles.env, failure
+	return proposal, profiles.env, cmp.Or(failure, checkRelativeDenies(c, proposal.Grant.Allow))
+}
+
+// checkRelativeDenies refuses a relative deny that misses the grant. It was meant for another folder,
+// such as --cwd, the ref or the target's, where the file would lie open.
+func checkRelativeDenies(c *cli.Context, allow policy.Capabilities) error {
+	for _, typed := range c.StringSlice("deny") {
+		if !inCurrentFolder(typed) {
+			continue
+		}
+		denied, err := parseTyped([]string{typed})
+		if err != nil {
+			return err
+		}
+		name := denied[0].Target
+		if !slices.ContainsFunc(allow, func(a policy.Capability) bool { return policy.Within(name, a.Target) || policy.Within(a.Target, name) }) {
+			return envelope.Refuse(envelope.BadInput, "--deny "+envelope.Quote(typed)+" starts in the current folder, so it names "+envelope.Quote(name)+", which is not in the grant",
+				"write the path in full")
+		}
+	}
+	return nil
 }
 
 func authorizeCommand() *cli.Command {

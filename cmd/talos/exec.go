@@ -18,6 +18,8 @@ import (
 	"github.com/talos/talos/progress"
 	"github.com/talos/talos/worker"
 	"github.com/urfave/cli/v2"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
 )
 
 func outFlags() []cli.Flag {
@@ -117,7 +119,19 @@ func execute(c *cli.Context, initialise bool, complete callMaker) error {
 	result := k.Execute(ctx, call)
 	progress.Stop()
 	restore()
+	noteUnreadInput(call.Request, result)
 	return out.report(result)
+}
+
+// noteUnreadInput tells whoever piped data to a command that got none. It cannot be a refusal, since the
+// data may be meant for the next command of a script.
+func noteUnreadInput(request envelope.Request, result kernel.Result) {
+	if result.Verdict != envelope.Allow || len(request.Argv) == 0 || request.Filled().Stdin != envelope.StdinNone || term.IsTerminal(unix.Stdin) {
+		return
+	}
+	if waiting, err := unix.IoctlGetUint32(unix.Stdin, unix.TIOCINQ); err == nil && int32(waiting) > 0 {
+		fmt.Fprintln(os.Stderr, "talos: the command got empty input, not talos's own; authorize it with --stdin FILE, or add </dev/null")
+	}
 }
 
 // newCall reads who asks for what.

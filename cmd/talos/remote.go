@@ -42,6 +42,7 @@ func executeRemotely(c *cli.Context) error {
 	}
 	_ = cmd.Run(ctx) // the result says it all
 	restore()
+	noteUnreadInput(call.Request, cmd.Result)
 	return out.report(cmd.Result)
 }
 
