@@ -72,14 +72,15 @@ func build(dir string, fill func(*tx)) error {
 	if err := cmp.Or(c.finish(nil), c.close()); err != nil {
 		return err
 	}
-	if err := stageMark(dir, t.markAt(t.serial)); err != nil {
-		return err
-	}
-	return install(dir, dbName, markName)
+	return installMark(dir, t.markAt(t.serial), dbName, markName)
 }
 
-func stageMark(dir string, m mark) error {
-	return refusal(writeSynced(filepath.Join(dir, markName+newSuffix), os.O_TRUNC, m.encode()))
+// installMark stages m, and installs the named files, which include it.
+func installMark(dir string, m mark, names ...string) error {
+	if err := writeSynced(filepath.Join(dir, markName+newSuffix), os.O_TRUNC, m.encode()); err != nil {
+		return refusal(err)
+	}
+	return install(dir, names...)
 }
 
 // install puts staged files in place, durably and in order.

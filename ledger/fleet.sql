@@ -36,6 +36,7 @@ CREATE FUNCTION fault() RETURNS text LANGUAGE sql STABLE AS $$ SELECT CASE
   WHEN current_setting('synchronous_commit') = 'local' AND current_setting('synchronous_standby_names') <> ''
     THEN 'synchronous_commit is local, which skips the synchronous standby'
   WHEN current_setting('fsync') = 'off' THEN 'fsync is off'
+  WHEN current_setting('full_page_writes') = 'off' THEN 'full_page_writes is off'
   ELSE '' END $$;
 CREATE VIEW unlogged AS SELECT relname FROM pg_class WHERE relpersistence <> 'p' AND oid = ANY('{fleet, hosts, all_leaves,
   all_consumptions, all_unfinished, all_bundles, all_revocations, all_mentions, all_stacks}'::regclass[]);

@@ -27,7 +27,8 @@ func TestFleet(t *testing.T) {
 		testDatabaseWriterGetsNothingSigned, testOtherHostsRefsAndLayersAreRefusedByName, testJoiningIsRepeatableAndChecked,
 		testErrorsHoldNoPassword, testMigrationKeepsTheLogWhileRunsGoOn, testInterruptedMigrationCanBeRepeated,
 		testRefusalThatRestsOnItsOwnCommitSeesAnEarlierRun, testAnotherHostsRevocationIsKeptOnlyInThisHostsWords,
-		testRowsThatAreFiledUnderAnotherLeafAreRefused, testFailureToConnectSaysWhatToMend, testScanOutlivesAStaleConnection)
+		testRowsThatAreFiledUnderAnotherLeafAreRefused, testFailureToConnectSaysWhatToMend, testScanOutlivesAStaleConnection,
+		testSessionOfAnotherHostIsRefused)
 }
 
 func twoHosts(t *testing.T) (a, b *Ledger) {

@@ -118,7 +118,7 @@ func (f *fleet) found(c *conn, audience string, floor int64) {
 	if c.err == nil {
 		c.fail(c.pg.script("BEGIN; " + fleetSchema))
 	}
-	c.exec("INSERT INTO fleet VALUES(?, ?, ?, ?, '', ?, '')", int64(fleetFormat), randomID(), string(f.Lineage), audience, floor)
+	c.exec("INSERT INTO fleet VALUES(?, ?, ?, ?, "+selectTimeline+" || ' ', ?, '')", int64(fleetFormat), randomID(), string(f.Lineage), audience, floor)
 }
 
 func (f *fleet) addHost(c *conn, h head, sums sums) {
@@ -185,10 +185,7 @@ func join(dir, url, name, audience string) error {
 		if c.send(); c.err != nil {
 			return c.err
 		}
-		if err := stageMark(f.dir, s.head.markAt(0)); err != nil {
-			return err
-		}
-		return install(f.dir, markName, FleetFile)
+		return installMark(f.dir, s.head.markAt(0), markName, FleetFile)
 	})
 }
 

@@ -6,8 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"maps"
-	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -25,39 +23,6 @@ const (
 	scanWait   = time.Minute     // for one round trip of a verification or a migration
 )
 
-// parseURL never repeats the URL. It refuses one in which part of a password would be taken for a
-// host or a database, whose names errors do repeat.
-func parseURL(url string, host int64) (*pgconn.Config, error) {
-	scheme, rest, _ := strings.Cut(url, "://")
-	user, _, _ := strings.Cut(rest, "@")
-	config, err := pgconn.ParseConfig(url)
-	if err == nil && (remote(config.Host) || slices.ContainsFunc(config.Fallbacks, func(f *pgconn.FallbackConfig) bool { return remote(f.Host) })) {
-		// PostgreSQL's default trusts whoever answers. An sslmode in the URL comes later, and wins.
-		base, query, _ := strings.Cut(url, "?")
-		config, err = pgconn.ParseConfig(strings.TrimSuffix(base+"?sslmode=verify-full&"+query, "&"))
-	}
-	if err != nil || scheme != "postgres" && scheme != "postgresql" || strings.Count(rest, "@") > 1 || user != rest && strings.ContainsAny(user, "/?#") {
-		return nil, envelope.Refuse(envelope.BadInput, "the database's URL is malformed, or names a file that cannot be read",
-			"write it as postgres://USER:PASSWORD@HOST:PORT/DATABASE, with %XX for each @ / ? # or % inside a part")
-	}
-	maps.Copy(config.RuntimeParams, map[string]string{
-		"application_name": "talos", "search_path": "talos", "talos.host": strconv.FormatInt(host, 10),
-		"client_encoding": "UTF8", "client_min_messages": "warning", "default_transaction_isolation": "read committed",
-		"lock_timeout": "500", "idle_in_transaction_session_timeout": "60000",
-		"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off", "jit": "off", // plans outlive the time when tables are small
-	})
-	config.ValidateConnect = nil
-	if strings.Contains(strings.TrimPrefix(rest, user+"@"), ",") { // several servers
-		config.ValidateConnect, config.ConnectTimeout = pgconn.ValidateConnectTargetSessionAttrsReadWrite, answerWait/3
-	}
-	return config, nil
-}
-
-func remote(host string) bool {
-	address, _ := netip.ParseAddr(host) // a name gives an address that is not loopback
-	return host != "localhost" && !strings.HasPrefix(host, "/") && !address.IsLoopback()
-}
-
 type statement struct {
 	sql  string // with ? for each argument
 	args []driver.Value
@@ -74,6 +39,7 @@ type session struct {
 	raw      *pgconn.PgConn // nil until it is needed, and after it broke
 	prepared map[string]string
 	deadline time.Time // of the call; without one, each round trip has scanWait
+	vetted   bool      // a snapshot on this connection was sound, so it leads to no promoted standby
 	warned   bool
 	failure  error // of the last round trip, as pgconn gave it
 
@@ -106,7 +72,7 @@ func (s *session) disconnect() {
 	if s.raw != nil {
 		_ = s.raw.Conn().SetDeadline(time.Now().Add(10 * time.Millisecond))
 		_ = s.raw.Close(context.Background())
-		s.raw = nil
+		s.raw, s.vetted = nil, false
 	}
 }
 
@@ -276,6 +242,7 @@ const (
 	duplicateKey, readOnly, overtaken, deadlock, lockTimeout = "23505", "25006", "40001", "40P01", "55P03"
 	noTable, noFunction, noSchema                            = "42P01", "42883", "3F000"
 	noRole, wrongPassword, noDatabase                        = "28000", "28P01", "3D000"
+	badStartUp, noSetting                                    = "08P01", "42704"
 )
 
 // code is that of the last failure, if the server reported it.
@@ -296,6 +263,8 @@ func (s *session) refusal() error {
 	case code == noTable || code == noFunction || code == noSchema:
 		return envelope.Refuse(envelope.LedgerMissing, "the database holds no fleet, or only part of one: "+envelope.Escape(s.oneLine(cause)),
 			"check the URL; restore a backup if you have one, then run `talos ledger recover`")
+	case code == badStartUp || code == noSetting:
+		next = connectDirectly
 	case code == noRole || code == wrongPassword || code == noDatabase:
 		answer, _ := errors.AsType[*pgconn.PgError](s.failure) // without the attempts that came before
 		cause, next = answer.Message, "correct the user, the password or the database in the URL, which a host keeps in "+FleetFile
@@ -313,7 +282,10 @@ func (s *session) oneLine(cause string) string {
 	return strings.Join(strings.Fields(strings.Join(slices.Compact(strings.Split(cause, "\n")), " ")), " ")
 }
 
-const checkDatabase = "check that it is up and takes durable writes, then try again"
+const (
+	checkDatabase   = "check that it is up and takes durable writes, then try again"
+	connectDirectly = "connect to PostgreSQL itself, not through a pooler such as PgBouncer"
+)
 
 func errDatabase(cause string) error { return errUnusable(cause, checkDatabase) }
 

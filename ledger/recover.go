@@ -144,10 +144,7 @@ func (r *recovery) continueLog() error {
 	if err := t.finish(err); err != nil {
 		return err
 	}
-	if err := stageMark(r.dir, t.markAt(main.serial)); err != nil {
-		return err
-	}
-	return install(r.dir, markName)
+	return installMark(r.dir, t.markAt(main.serial), markName)
 }
 
 // write logs the revocations that the log lacks, and then the recovery.

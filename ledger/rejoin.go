@@ -45,10 +45,7 @@ func (r *recovery) rejoin() error {
 				c.fail(s.commit())
 			}
 			if t.err == nil {
-				if err := stageMark(r.dir, t.markAt(0)); err != nil {
-					return err
-				}
-				return install(r.dir, markName)
+				return installMark(r.dir, t.markAt(0), markName)
 			}
 			if !c.again(false) {
 				return nil
@@ -112,7 +109,7 @@ func (r *recovery) renew(f *fleet, t *tx, s *shared) {
 		if generation == math.MaxUint32 {
 			t.fail(errCorrupt("the fleet has no audience left"))
 		}
-		s.salt = envelope.NewID()
+		s.salt = s.timeline + " " + envelope.NewID()
 		r.leaf.Audience, r.leaf.Floor = f.Lineage.audience(generation+1, s.salt), r.leaf.Time-1
 	}
 	r.Audience = r.leaf.Audience

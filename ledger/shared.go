@@ -269,6 +269,3 @@ func (s *shared) commit() error {
 }
 
 var errUnknown = errDatabase("it did not confirm a commit, which may have taken hold")
-
-// present estimates the database's clock.
-func (s *snapshot) present() int64 { return s.now + time.Since(s.taken).Milliseconds() }

@@ -27,6 +27,28 @@ func TestRemoteDatabaseMustShowItsCertificateUnlessTheURLSaysOtherwise(t *testin
 	}
 }
 
+// The working folder may be a project that a workload can write.
+func TestFileOfTheDatabaseThatWouldFollowTheWorkingFolderIsRefused(t *testing.T) {
+	for _, query := range []string{"sslrootcert=ca.pem", "sslcert=c&sslkey=k", "passfile=./pgpass", "passfile=/a&passfile=~/b", "pass%66ile=p", "servicefile=s"} {
+		_, err := parseURL("postgres://db.example/x?"+query, 1)
+		wantText(t, err, envelope.BadInput, "relative")
+	}
+	must(parseURL("postgres://db.example/x?sslrootcert=system&passfile=%2Fabsent", 1))
+	t.Setenv("PGPASSFILE", "pgpass")
+	_, err := parseURL("postgres://db.example/x", 1)
+	wantText(t, err, envelope.BadInput, "PGPASSFILE")
+}
+
+// A pooler may lend a connection that another host opened. Taking that host's rows for damaged ones
+// of its own, a recovery would move them aside.
+func testSessionOfAnotherHostIsRefused(t *testing.T) {
+	a, b := twoHosts(t)
+	f := must(openFleet(a.dir, FleetFile))
+	defer f.close()
+	f.config = b.fleet.Load().config
+	wantText(t, f.read(func(*tx) error { return nil }), envelope.LedgerUnavailable, "pooler")
+}
+
 func testFailureToConnectSaysWhatToMend(t *testing.T) {
 	good := strings.TrimSuffix(urlAt(server.port, "postgres"), "?sslmode=disable")
 	for url, next := range map[string]string{

@@ -37,6 +37,7 @@ func TestDatabaseThatCannotCommitDurablyRefusesTheRun(t *testing.T) {
 		{"down", f.db.Stop, func() { f.db.Start() }},
 		{"read-only", set("default_transaction_read_only", "on"), set("default_transaction_read_only", "off")},
 		{"without fsync", set("fsync", "off"), set("fsync", "on")},
+		{"without full page writes", set("full_page_writes", "off"), set("full_page_writes", "on")},
 	} {
 		c := f.issue(counted)
 		fault.make()
@@ -93,8 +94,7 @@ func TestFailoverThatLostCommitsIsDetected(t *testing.T) {
 	rig.Eventually(t, "the standby refuses", func() bool { return c.try(lost).Reason == envelope.LedgerUnavailable })
 	stale.SQL("postgres", "SELECT pg_promote()")
 
-	// Only a host that lost something can notice. It then stops them all.
-	rig.Eventually(t, "the loss is noticed", func() bool { return a.try(lost).Reason == envelope.LedgerRolledBack })
+	rig.Eventually(t, "a host that lost something stops them all", func() bool { return stale.SQL("talos", "SELECT lost FROM talos.fleet") != "" })
 	for _, h := range f.hosts {
 		rig.Eventually(t, "each host refuses", func() bool { return h.try(lost).Reason == envelope.LedgerRolledBack })
 	}
@@ -113,6 +113,36 @@ func TestFailoverThatLostCommitsIsDetected(t *testing.T) {
 	if f.runs() != 1 {
 		t.Fatal("runs:", f.runs())
 	}
+}
+
+func TestPromotedStandbyGivesNoSecondRunThoughTheHostThatRanIsGone(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, 2)
+	gone, h := f.hosts[0], f.hosts[1]
+	h.serve()
+	h.want(envelope.Authorized, f.issue("true"))
+	stale, lost := f.db.Standby(), f.issue(counted)
+	gone.ok("exec", "--envelope", rig.Write(t, f.shared+"/e.json", string(lost.envelope)), "--cwd", f.shared, "--", "sh", "-c", counted)
+	f.db.Stop()
+	stale.SQL("postgres", "SELECT pg_promote()")
+	f.relay.port.Store(int64(stale.Port))
+	rig.Eventually(t, "the host reaches it", func() bool { return h.try(lost).Reason != envelope.LedgerUnavailable })
+	if contains(t, h.want(envelope.LedgerRolledBack, lost).Message, "promoted"); f.runs() != 1 {
+		t.Fatal("runs:", f.runs())
+	}
+
+	// With synchronous replication nothing was lost, and nothing is refused.
+	names := func(value string) {
+		stale.SQL("postgres", "ALTER SYSTEM SET synchronous_standby_names = '"+value+"'", "SELECT pg_reload_conf()")
+		rig.Eventually(t, "the setting holds", func() bool { return stale.SQL("postgres", "SHOW synchronous_standby_names") == value })
+	}
+	names("s1")
+	h.ok("ledger", "checkpoint")
+	names("")
+
+	h.ok("ledger", "recover")
+	h.want(envelope.AudienceMismatch, lost)
+	h.ok("run", "--", "true")
 }
 
 func TestHostWithAWrongClockLocksNobodyOut(t *testing.T) {
