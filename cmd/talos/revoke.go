@@ -58,7 +58,11 @@ func revoke(c *cli.Context, dir state.Dir) error {
 	if ledger.InFleet(string(dir)) && slices.ContainsFunc(c.StringSlice("key"), func(name string) bool { return !strings.HasPrefix(name, "SHA256:") }) {
 		fmt.Fprintln(os.Stderr, "That holds on every host. A key that only another host trusts under the name is not among them: give its fingerprint.")
 	}
-	if own, err := dir.Key(state.IssuerKey); err == nil && slices.Contains(revocations, ledger.Revocation{Key: own.Public().ID()}) {
+	own, err := dir.Key(state.IssuerKey)
+	if trust, _ := dir.Trust(); c.Bool("all") && slices.ContainsFunc(trust.Issuers(), func(i envelope.Issuer) bool { return err != nil || i.Key.ID() != own.Public().ID() }) {
+		fmt.Fprintln(os.Stderr, "That goes by the issuers' dates. If one's clock may be ahead, or its key stolen, revoke its key or run `talos ledger recover`.")
+	}
+	if err == nil && slices.Contains(revocations, ledger.Revocation{Key: own.Public().ID()}) {
 		fmt.Fprintln(os.Stderr, "That includes this state's own issuer key. Make a new one with `talos rotate --role issuer`.")
 	}
 	return nil
@@ -103,7 +107,7 @@ func keysOf(dir state.Dir, name string) (keys []ledger.Revocation, err error) {
 	case len(keys) > 0:
 		return keys, nil
 	case signsEvidence:
-		return nil, envelope.Refuse(envelope.BadInput, "that is an evidence key, which authorises nothing", "replace it with `talos rotate --role evidence`, and tell your auditors")
+		return nil, envelope.Refuse(envelope.BadInput, "that is an evidence key, which authorises nothing", "replace it with `talos rotate --role evidence`, drop it with `talos trust remove`, and give auditors a new `talos trust export`")
 	case strings.HasPrefix(name, "SHA256:"):
 		fmt.Fprintf(os.Stderr, "talos: no trusted key has the fingerprint %s; check it for a typing error\n", envelope.Quote(name))
 		return []ledger.Revocation{{Key: name}}, nil

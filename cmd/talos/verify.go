@@ -5,7 +5,9 @@ import (
 	"cmp"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -78,21 +80,50 @@ func bundlePaths(c *cli.Context) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Days, and the bundles of a day, sort in the order of the log.
-	folder := os.DirFS(dir.Path(state.Evidence))
-	days, _ := fs.Glob(folder, "????-??-??")
-	for _, day := range slices.Backward(days) {
-		bundles, err := fs.ReadDir(folder, day)
-		if err != nil {
-			return nil, err
-		}
-		for _, bundle := range slices.Backward(bundles) {
-			if strings.HasSuffix(bundle.Name(), ".json") {
-				return []string{dir.Path(state.Evidence, day, bundle.Name())}, nil
-			}
-		}
+	if newest := newestBundle(dir.Path(state.Evidence)); newest != "" {
+		return []string{newest}, nil
 	}
 	return nil, envelope.Refuse(envelope.BadInput, "found no bundle in "+envelope.Quote(dir.Path(state.Evidence)), "make one with `talos run`, or pick another folder with --state")
+}
+
+// newestBundle goes by the verdicts' own times. Names mislead once a recovery has used an index again,
+// and so do the files' times after a rebuild, so each only nominates one.
+func newestBundle(root string) (newest string) {
+	days, _ := fs.Glob(os.DirFS(root), "????-??-??")
+	var nominated []string
+	for _, day := range slices.Backward(days) {
+		if nominated = lastIn(filepath.Join(root, day)); nominated != nil {
+			break
+		}
+	}
+	latest := int64(math.MinInt64)
+	for _, name := range append(lastIn(filepath.Join(root, "unlogged")), nominated...) {
+		content, _ := state.ReadFile(name, evidence.MaxBundleSize)
+		record, err := evidence.ReadRecord(content)
+		if info, statErr := os.Stat(name); err != nil && statErr == nil {
+			record.Leaf.Time = info.ModTime().UnixMilli() // no sound one may stand in for a damaged one
+		}
+		if record.Leaf.Time >= latest {
+			newest, latest = name, record.Leaf.Time
+		}
+	}
+	return newest
+}
+
+// lastIn returns the folder's bundle that was written last, and the one whose name comes last.
+func lastIn(folder string) (last []string) {
+	entries, _ := os.ReadDir(folder)
+	var written time.Time
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && strings.HasSuffix(entry.Name(), ".json") {
+			name := filepath.Join(folder, entry.Name())
+			if last == nil || !info.ModTime().Before(written) {
+				last, written = []string{name, name}, info.ModTime()
+			}
+			last[1] = name
+		}
+	}
+	return last
 }
 
 func verifyBundles(c *cli.Context) (status evidence.Status, err error) {
@@ -133,6 +164,10 @@ func verifyBundles(c *cli.Context) (status evidence.Status, err error) {
 			fmt.Fprintln(out, " ", sentence)
 		}
 	})
+	if isFolder := func(path string) bool { info, err := os.Stat(path); return err == nil && info.IsDir() }; !asJSON &&
+		len(verifier.LogDirs) == 0 && slices.ContainsFunc(paths, isFolder) {
+		fmt.Fprintln(out, "Without --log, missing bundles and later revocations were not looked for.")
+	}
 	if count > 1 && !asJSON {
 		fmt.Fprintf(out, "%s overall, from %d reports\n", status, count)
 	}

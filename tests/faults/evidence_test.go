@@ -181,3 +181,28 @@ func TestExportHoldsPastPoliciesAndOverwritesNothing(t *testing.T) {
 		t.Fatalf("%+v", out)
 	}
 }
+
+func TestVerifierNeverLetsAnEarlierRunOrAPartOfTheEvidencePassForMore(t *testing.T) {
+	h := newHost(t)
+	wantLast := func(bundle string) {
+		t.Helper()
+		if said := h.Talos("verify-bundle", "--last").Stdout; !strings.Contains(said, bundle) {
+			t.Fatalf("the newest is %s, not:\n%s", bundle, said)
+		}
+	}
+	h.Must("ledger", "backup", h.Dir+"/backup")
+	for range 3 {
+		h.work()
+	}
+	h.check(os.Remove(h.bundles()[0]))
+	if said := h.Must("verify-bundle", h.State+"/evidence"); !strings.Contains(said, "missing bundles and later revocations were not looked for") {
+		t.Error(said)
+	}
+	h.Must("ledger", "rebuild")
+	wantLast(h.bundles()[2])
+	o := h.authorize()
+	h.restore(h.Dir + "/backup")
+	wantLast(o.want(envelope.LedgerRolledBack, 0).Evidence)
+	h.Must("ledger", "recover")
+	wantLast(h.authorize().want(envelope.Authorized, 1).Evidence)
+}
