@@ -21,10 +21,16 @@ func (e *execution) publishRun(ctx context.Context) error {
 	if e.edits() {
 		return errDraft("sync the draft", e.draft.Sync(), "check the disk")
 	}
-	if e.draft == nil || e.draft.lasting || e.outcome == nil || e.outcome.EndedBy == "revoked" || e.outcome.EndedBy == "disk" {
+	if e.draft == nil || e.draft.lasting || e.outcome == nil {
 		return nil
 	}
-	_, err := e.publishDraft(ctx)
+	var err error
+	if e.outcome.EndedBy != "revoked" && e.outcome.EndedBy != "disk" {
+		_, err = e.publishDraft(ctx)
+	}
+	if err != nil || e.outcome.EndedBy == "disk" {
+		e.draft.FreeRoom() // the verdict may need it
+	}
 	return errDraft("publish the run's changes", err, "run it again")
 }
 

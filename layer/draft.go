@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// How long a draft that nobody holds is kept. The next call that opens any draft removes it.
+// How long a draft that nobody holds is kept. The next call that opens another draft removes it.
 const (
 	DraftLife = 7 * 24 * time.Hour // a lasting one, since its last use
 	freshLife = 5 * time.Second    // that of a run that was killed
@@ -75,11 +75,11 @@ func (s Site) draft(ctx context.Context, folder, ref string, tip ledger.Tip, bin
 		return nil, err
 	}
 	sweep(s.drafts(), "fresh-", freshLife)
-	sweep(s.drafts(), "lasting-", DraftLife)
 	l, err := await(ctx, folder)
 	if err != nil {
 		return nil, err
 	}
+	sweep(s.drafts(), "lasting-", DraftLife) // after the lock, which spares the one that is asked for
 	d := &Draft{lock: l, owner: s.owner()}
 	if err := d.open(ctx, s, ref, marker{era, tip, envelope.Sum([]byte(ref + "\x00" + binding))}); err != nil {
 		l.release()

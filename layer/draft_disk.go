@@ -111,3 +111,14 @@ func (d *Draft) WatchRoom(ctx context.Context, full func()) {
 		}
 	}()
 }
+
+// FreeRoom empties the files of a draft that will be removed. Removing them frees nothing until the
+// kernel has let go of the overlay. The draft's worker must have ended.
+func (d *Draft) FreeRoom() {
+	_ = filepath.WalkDir(d.upper(), func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() {
+			_ = os.Truncate(name, 0)
+		}
+		return nil
+	})
+}

@@ -24,6 +24,19 @@ func TestRunInARefIsEndedBeforeItFillsTheLedgersDisk(t *testing.T) {
 	h.Must("verify-bundle", result.Evidence)
 }
 
+func TestARunThatFillsTheDiskAtOnceStillGetsItsVerdict(t *testing.T) {
+	h, _ := onOwnDisk(t)
+	h.CreateRef("main")
+	const fill = "fallocate -l $(($(stat -f -c '%a * %S' .))) all"
+	for script, want := range map[string]string{fill + "; sleep 20": "disk", fill: ""} {
+		out, result := h.Result("run", "--ref", "main", "--", "sh", "-c", script)
+		if result.Evidence == "" || result.Layer != "" || want != "" && result.EndedBy != want {
+			t.Fatalf("%+v %+v", out, result)
+		}
+		h.Must("verify-bundle", result.Evidence)
+	}
+}
+
 func TestEditsOfALastingDraftAreSyncedBeforeTheirVerdict(t *testing.T) {
 	if err := exec.Command("strace", "-o", "/dev/null", "true").Run(); err != nil {
 		t.Skip("NOT_RUN: strace does not work here:", err)

@@ -178,3 +178,10 @@ func TestAbandonedDraftsAreRemovedAndHeldOnesAreNot(t *testing.T) {
 	must(os.Stat(filepath.Dir(held.Notes())))
 	must(os.Stat(filepath.Dir(heldFresh.Notes())))
 }
+
+func TestAskingForAnOldDraftDoesNotRemoveIt(t *testing.T) {
+	s := newSite(t, "true")
+	s.last(s.lasting("k"), shell("echo x >f"))
+	check(os.Chtimes(s.folders("drafts/*")[0], time.Time{}, time.Now().Add(-2*layer.DraftLife)))
+	expect(t, "its file", s.last(s.lasting("k"), shell("cat f || true")), "x\n")
+}
