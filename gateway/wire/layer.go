@@ -35,16 +35,23 @@ type Signable struct {
 	Text      string `json:"text"`
 }
 
-// The answers, which package report describes.
 type (
+	// A Summary is a layer in a list.
 	Summary = report.Summary
-	Author  = report.Author
-	Status  = report.Status
-	Op      = report.Op
-	Mark    = report.Mark
-	Check   = report.Check
-	Lack    = report.Lack
-	Merge   = report.Merge
+	// An Author is an agent or a human.
+	Author = report.Author
+	// A Status is how a layer stands with a ref.
+	Status = report.Status
+	// An Op is one thing that a layer does.
+	Op = report.Op
+	// A Mark is a signature, an approval or a waiver.
+	Mark = report.Mark
+	// A Check is one that the ref requires.
+	Check = report.Check
+	// A Lack is a refusal of a merge.
+	Lack = report.Lack
+	// A Merge says where the ref now stands, or why it has not moved.
+	Merge = report.Merge
 )
 
 // Instructions are the prompt behind a layer.

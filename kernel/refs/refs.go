@@ -143,10 +143,11 @@ func (r Refs) summary(id envelope.Digest) (report.Summary, error) {
 		return report.Summary{ID: id}, err
 	}
 	l, damage := r.Store().Open(id)
-	if first := mentions[0].Leaf; damage != nil {
-		return report.Summary{ID: id, Ref: first.Ref, Tenant: first.Tenant, Time: first.Time, Merged: mergedInto(mentions), Damage: damage.Error()}, nil
+	if damage == nil {
+		return summarise(l, mentions), nil
 	}
-	return summarise(l, mentions), nil
+	first := mentions[0].Leaf
+	return report.Summary{ID: id, Ref: first.Ref, Tenant: first.Tenant, Time: first.Time, Merged: mergedInto(mentions), Damage: damage.Error()}, nil
 }
 
 // summarise takes a layer that the log mentions. Its author is as the manifest says; Show checks that.
