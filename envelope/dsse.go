@@ -61,7 +61,8 @@ func (b *Base64) UnmarshalText(text []byte) (err error) {
 	if bytes.IndexByte(text, '\n') >= 0 || bytes.IndexByte(text, '\r') >= 0 {
 		return errors.New("line break in base64")
 	}
-	if *b, err = base64.StdEncoding.Strict().AppendDecode(nil, text); err != nil {
+	// Empty content is still content, so the result is never nil.
+	if *b, err = base64.StdEncoding.Strict().AppendDecode([]byte{}, text); err != nil {
 		*b, err = base64.URLEncoding.Strict().AppendDecode(nil, text)
 	}
 	return err

@@ -122,3 +122,10 @@ func FuzzRequest(f *testing.F) {
 		}
 	})
 }
+
+func TestEmptyContentInBase64EmptiesTheFile(t *testing.T) {
+	request, err := ParseRequest([]byte(`{"kind": "write_file", "path": "/a", "content_base64": ""}`))
+	if err != nil || request.Check() != nil {
+		t.Error(err, request.Check())
+	}
+}

@@ -13,8 +13,9 @@ import (
 
 const (
 	nobody           = -1
-	strangersAllowed = 32  // connections of all unknown users together, which only get their refusal
-	spareAllowed     = 256 // connections of a caller, beyond a call and a cancellation for each place
+	strangersAllowed = 32        // connections of all unknown users together, which only get their refusal
+	spareAllowed     = 256       // connections of a caller, beyond a call and a cancellation for each place
+	sendBuffer       = 512 << 10 // holds a whole chunk of output, so that the next is hashed while the caller reads
 	hangUpInterval   = 200 * time.Millisecond
 )
 
@@ -42,6 +43,9 @@ type connectionKey struct{}
 // arrive notes who has connected, and hangs up on one who has too many connections.
 func (p *peers) arrive(ctx context.Context, conn net.Conn) context.Context {
 	c := connection{conn, wire.PeerUID(conn)}
+	if socket, ok := conn.(*net.UnixConn); ok {
+		_ = socket.SetWriteBuffer(sendBuffer)
+	}
 	user, allowed := c.uid, p.allowed
 	if !p.config.Callers.knows(user) && p.config.Reviewers[user] == "" {
 		user, allowed = nobody, strangersAllowed
