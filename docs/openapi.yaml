@@ -237,7 +237,7 @@ components:
         refused: {$ref: "#/components/schemas/RefusedOp"}
         stdout: {type: string, contentEncoding: base64}
         stderr: {type: string, contentEncoding: base64}
-        truncated: {type: boolean, description: A stream had more than 16 MiB or the server's buffer was full}
+        truncated: {type: boolean, description: A stream had more than 16 MiB or the server's buffer was full. A run that finished is then evidence_failed}
         bundle: {type: object, description: The evidence bundle}
     RefusedOp:
       type: object

@@ -22,7 +22,7 @@ import (
 func executeRemotely(c *cli.Context) error {
 	var out outputs
 	call, requestErr := newCall(c)
-	if err := cmp.Or(out.create(c), need(c, "socket"), requestErr, readCall(c, "", nil, &call)); err != nil {
+	if err := cmp.Or(out.create(c), requestErr, readCall(c, "", nil, &call)); err != nil {
 		return out.refuse(err)
 	}
 	attended, restore := attend(&call)

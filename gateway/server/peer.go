@@ -47,7 +47,7 @@ func (p *peers) arrive(ctx context.Context, conn net.Conn) context.Context {
 		_ = socket.SetWriteBuffer(sendBuffer)
 	}
 	user, allowed := c.uid, p.allowed
-	if !p.config.Callers.knows(user) && p.config.Reviewers[user] == "" {
+	if !p.config.serves(user) {
 		user, allowed = nobody, strangersAllowed
 	}
 	p.mu.Lock()

@@ -55,7 +55,10 @@ type server struct {
 // until abort is done or Drain has passed, before it ends them. Each still gets its evidence.
 func Serve(stop, abort context.Context, k *kernel.Kernel, config Config) error {
 	s := &server{Config: config, kernel: k, queue: newQueue(config.Concurrency, config.Queue), desks: newQueue(maxReviews, config.Queue), large: make(chan struct{}, maxLargeBodies)}
-	listener, err := listen(config.Socket, config.Callers.shared() || len(config.Reviewers) > 0)
+	if err := config.checkUnmapped(); err != nil {
+		return err
+	}
+	listener, err := listen(config.Socket, config.shared())
 	if err != nil {
 		return err
 	}

@@ -1,12 +1,16 @@
 package server
 
 import (
+	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net"
 	"os"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/talos/talos/envelope"
 	"golang.org/x/sys/unix"
@@ -25,7 +29,23 @@ func (c Callers) check(uid int, tenant string) error {
 }
 
 // shared reports whether anyone but the server's own user may connect.
-func (c Callers) shared() bool { return len(c) > 1 || !c.knows(os.Geteuid()) }
+func (c Config) shared() bool {
+	return len(c.Callers) > 1 || !c.Callers.knows(os.Geteuid()) || len(c.Reviewers) > 0
+}
+
+// serves reports whether uid is a caller or a reviewer.
+func (c Config) serves(uid int) bool { return c.Callers.knows(uid) || c.Reviewers[uid] != "" }
+
+// checkUnmapped refuses to serve the one uid that Linux reports for all users who have none in this user namespace.
+func (c Config) checkUnmapped() error {
+	mapping, _ := os.ReadFile("/proc/self/uid_map")
+	setting, _ := os.ReadFile("/proc/sys/kernel/overflowuid")
+	uid, _ := strconv.Atoi(cmp.Or(strings.TrimSpace(string(setting)), "65534"))
+	if allMapped := bytes.Contains(mapping, []byte(" 4294967295")); allMapped || !c.shared() || !c.serves(uid) {
+		return nil
+	}
+	return envelope.Refuse(envelope.BadInput, fmt.Sprintf("uid %d also stands for every user outside this user namespace", uid), "use other uids for the server, its callers and its reviewers")
+}
 
 const maxSocketPath = 107
 

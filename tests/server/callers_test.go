@@ -97,6 +97,21 @@ func TestNoCallGoesToAnotherUsersSocketInAFolderLikeTmp(t *testing.T) {
 	}
 }
 
+func TestTheUIDOfAllUnmappedUsersIsNoCaller(t *testing.T) {
+	s := newServed(t)
+	overflow, err := strconv.Atoi(strings.TrimSpace(rig.Read(t, "/proc/sys/kernel/overflowuid")))
+	must(t, err)
+	command := s.Command("serve", "--socket", s.Dir+"/absent/socket", "--caller", fmt.Sprint(gatewayUID, "=acme"))
+	command.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags:  syscall.CLONE_NEWUSER,
+		UidMappings: []syscall.SysProcIDMap{{ContainerID: overflow, HostID: os.Geteuid(), Size: 1}},
+		GidMappings: []syscall.SysProcIDMap{{ContainerID: overflow, HostID: os.Getegid(), Size: 1}},
+	}
+	if out := rig.Wait(t, command); out.Status == 0 || !strings.Contains(out.Stderr, "outside this user namespace") {
+		t.Errorf("%+v", out)
+	}
+}
+
 func TestOnlyTheServersOwnUserMayCallByDefault(t *testing.T) {
 	s := serve(t)
 	if info, err := os.Stat(s.socket); err != nil || info.Mode().Perm() != 0o600 {
