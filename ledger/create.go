@@ -18,7 +18,7 @@ import (
 // it is interrupted, no ledger opens there until it is called again.
 func Create(dir string) error {
 	dir, err := filepath.Abs(dir)
-	if err != nil {
+	if err := cmp.Or(err, checkLocal(dir)); err != nil {
 		return refusal(err)
 	}
 	unlock, err := lockWriter(dir, lockWait)

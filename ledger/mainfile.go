@@ -9,6 +9,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/talos/talos/envelope"
 )
 
 // A mainFile reads the header of ledger.db past the WAL. The WAL outlives processes, and an old or
@@ -26,7 +28,23 @@ var mainFiles = struct {
 	fds map[fileID]int
 }{fds: map[fileID]int{}}
 
+// checkLocal refuses a folder that other machines may have mounted. SQLite's WAL is shared through
+// memory, so each of them could consume the same envelope.
+func checkLocal(dir string) error {
+	var disk unix.Statfs_t
+	_ = unix.Statfs(dir, &disk) // opening the file says more about a failure
+	switch disk.Type {
+	case unix.NFS_SUPER_MAGIC, unix.CIFS_SUPER_MAGIC, unix.SMB2_SUPER_MAGIC, unix.CEPH_SUPER_MAGIC, unix.AFS_SUPER_MAGIC, unix.AFS_FS_MAGIC:
+		return envelope.Refuse(envelope.LedgerUnavailable, envelope.Quote(dir)+" is on a network file system, where SQLite cannot keep an envelope from running twice",
+			"name a folder on a local disk with --state or TALOS_STATE")
+	}
+	return nil
+}
+
 func openMain(dir string) (mainFile, error) {
+	if err := checkLocal(dir); err != nil {
+		return mainFile{}, err
+	}
 	mainFiles.Lock()
 	defer mainFiles.Unlock()
 	path := filepath.Join(dir, dbName)

@@ -44,11 +44,28 @@ func afterTheRun(o *operation, strace []string) {
 	_, _, _ = input.Close(), talos.Wait(), command.Wait()
 }
 
-func TestFailureOfEachWriteAndSyncGivesNoSecondRun(t *testing.T) {
+func needStrace(t *testing.T) {
 	rig.NeedRoot(t) // to attach
 	if err := exec.Command("strace", "-o", os.DevNull, "true").Run(); err != nil {
 		t.Skip("NOT_RUN: strace does not work here:", err)
 	}
+}
+
+// A home folder may be on several machines at once, and each would consume for itself.
+func TestLedgerOnANetworkFileSystemIsRefused(t *testing.T) {
+	needStrace(t)
+	h := newHost(t)
+	o := h.authorize()
+	const nfs = "6969000000000000" // as the first member of struct statfs
+	fromTheStart(o, []string{"-f", "-o", os.DevNull, "-P", h.State, "-e", "trace=statfs", "-e", "inject=statfs:poke_exit=@arg2=" + nfs})
+	if result := o.result(); result.Reason != envelope.LedgerUnavailable || !strings.Contains(result.Message, "network file system") || o.runs() != 0 {
+		t.Fatalf("%+v", result)
+	}
+	o.want(envelope.Authorized, 1)
+}
+
+func TestFailureOfEachWriteAndSyncGivesNoSecondRun(t *testing.T) {
+	needStrace(t)
 	commit := []string{"pwrite64 ledger.db-wal", "/^f(data)?sync$ ledger.db-wal", "write ledger.mark"}
 	for _, c := range []struct {
 		name  string
