@@ -59,6 +59,7 @@ func diagnose(err error) error {
 	rootless := os.Geteuid() != 0
 	filtered := holds("/proc/self/status", "\nSeccomp:\t2")
 	masked := holds("/proc/self/mountinfo", " /proc/sys ro") || holds("/proc/self/mountinfo", " /proc/kcore ")
+	restricted := rootless && holds("/proc/sys/kernel/apparmor_restrict_unprivileged_userns", "\n1\n")
 	_, compiledOut := os.Stat("/proc/self/ns/user")
 	switch {
 	case compiledOut != nil:
@@ -69,8 +70,6 @@ func diagnose(err error) error {
 		return blocked("user namespaces are switched off for ordinary users", "run `sudo sysctl -w kernel.unprivileged_userns_clone=1`")
 	case errno == unix.ENOSPC:
 		return blocked(fmt.Sprintf("the host ran out of namespaces or mounts (%v)", err), "raise the limits under /proc/sys/user")
-	case rootless && holds("/proc/sys/kernel/apparmor_restrict_unprivileged_userns", "\n1\n"):
-		return blocked(AppArmorRestricts, "install the profile that `talos doctor` prints")
 	case !rootless && !holds("/proc/self/uid_map", " 4294967295\n") && strings.Contains(err.Error(), "_map"):
 		return blocked(fmt.Sprintf("this root is inside a user namespace that lacks the worker's uid (%v)", err), "run talos as an ordinary user, or set a mapped uid in the policy")
 	case !rootless && !mayAdminister():
@@ -81,6 +80,8 @@ func diagnose(err error) error {
 	case masked && (!filtered || strings.Contains(err.Error(), "mount /proc")):
 		return blocked(fmt.Sprintf("parts of /proc are masked, so no new one may be mounted (%v)", err),
 			"start the container with --security-opt systempaths=unconfined (Kubernetes: procMount: Unmasked, with hostUsers: false)")
+	case restricted && !masked: // A container shows its host's setting, but has limits of its own to lift first.
+		return blocked(AppArmorRestricts, "install the profile that `talos doctor` prints")
 	case filtered:
 		return blocked(fmt.Sprintf("a seccomp profile forbids building a worker (%v)", err),
 			"start the container with talos's profile, --security-opt seccomp=docs/containers/seccomp.json (Kubernetes: seccompProfile of type Localhost)")

@@ -15,6 +15,7 @@ import (
 	"github.com/talos/talos/policy"
 	"github.com/talos/talos/worker"
 	"github.com/urfave/cli/v2"
+	"golang.org/x/sys/unix"
 )
 
 func doctorCommand() *cli.Command {
@@ -76,7 +77,7 @@ func examine() (report checkUp) {
 	}
 	if !controls.HostSocketsBlocked {
 		report.Problems = append(report.Problems, problem{"host_sockets", false,
-			fmt.Sprintf("a workload can connect to a host's Unix socket that lies inside its grant, because Landlock has ABI %d", controls.LandlockABI),
+			fmt.Sprintf("a workload can connect to a host's Unix socket inside its grant that is made during the run or that talos cannot list, because Landlock has ABI %d", controls.LandlockABI),
 			"keep such sockets out of granted folders or --deny them; or boot a kernel with Landlock ABI 9, and set min_landlock_abi = 9 in the policy"})
 	}
 	return report
@@ -107,8 +108,18 @@ func measureHost() (controls evidence.Controls, noCgroup string, err error) {
 }
 
 func cgroupFix() string {
-	if _, err := os.Stat("/sys/fs/cgroup/cgroup.controllers"); err != nil {
+	exists := func(name string) bool { _, err := os.Stat(name); return err == nil }
+	readOnly := func(name string) bool {
+		var fs unix.Statfs_t
+		return unix.Statfs(name, &fs) == nil && fs.Flags&unix.ST_RDONLY != 0
+	}
+	switch v2 := exists("/sys/fs/cgroup/cgroup.controllers"); {
+	case v2 && readOnly("/sys/fs/cgroup") || readOnly("/sys/fs/cgroup/memory"):
+		return "cgroups are read-only here, as in a container: set the container's own memory limit, which bounds all runs together"
+	case !v2:
 		return "this host does not use cgroup v2: run talos as root, or boot with systemd.unified_cgroup_hierarchy=1"
+	case !exists("/run/systemd/system"):
+		return "there is no systemd to ask: start talos alone in a cgroup that its user owns, or set cgroup_parent in the policy"
 	}
 	user := ""
 	if os.Geteuid() != 0 {

@@ -41,12 +41,13 @@ func TestDoctorNamesWhatBlocksAWorker(t *testing.T) {
 	rig.NeedRoot(t)
 	h := rig.NewHost(t)
 	const user = "--reuid=4242 --regid=4242 --clear-groups"
+	const ubuntu = "mount -t tmpfs none /proc/sys/kernel && echo 1 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
 	for name, c := range map[string]struct{ stage, as, want string }{
-		"weak root": {"true", "--bounding-set=-sys_admin", "root lacks CAP_SYS_ADMIN"},
-		"one uid":   {"true", user + " unshare --map-root-user", "lacks the worker's uid"},
-		"container": {"mount --bind /proc/sys /proc/sys && mount -o remount,ro,bind /proc/sys", user, "--security-opt systempaths=unconfined"},
-		"AppArmor": {"mount -t tmpfs none /proc/sys/kernel && echo 1 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns", user,
-			"profile talos \"" + rig.Binary + "\" flags=(unconfined) {\n  userns,\n}"},
+		"weak root":           {"true", "--bounding-set=-sys_admin", "root lacks CAP_SYS_ADMIN"},
+		"one uid":             {"true", user + " unshare --map-root-user", "lacks the worker's uid"},
+		"container":           {"mount --bind /proc/sys /proc/sys && mount -o remount,ro,bind /proc/sys", user, "--security-opt systempaths=unconfined"},
+		"container on Ubuntu": {"mount --bind /proc/sys /proc/sys && mount -o remount,ro,bind /proc/sys && " + ubuntu, user, "--security-opt systempaths=unconfined"},
+		"AppArmor":            {ubuntu, user, "profile talos \"" + rig.Binary + "\" flags=(unconfined) {\n  userns,\n}"},
 	} {
 		command := under(h.Command("doctor"), tool(t, "setpriv"), strings.Fields(c.as)...)
 		if target, _ := os.Readlink(command.Path); strings.HasSuffix(target, "busybox") {
@@ -56,6 +57,23 @@ func TestDoctorNamesWhatBlocksAWorker(t *testing.T) {
 		command.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
 		if out := rig.Wait(t, command); out.Status != 1 || !strings.Contains(out.Stdout, c.want) {
 			t.Errorf("%s: %+v", name, out)
+		}
+	}
+}
+
+func TestDoctorOffersSystemdOnlyWhereItCanWork(t *testing.T) {
+	rig.NeedRoot(t)
+	h := rig.NewHost(t)
+	const v2 = "mount -t tmpfs none /run && mount -t tmpfs none /sys/fs/cgroup && touch /sys/fs/cgroup/cgroup.controllers"
+	for stage, want := range map[string]string{
+		v2: "there is no systemd",
+		v2 + " && mount -o remount,ro /sys/fs/cgroup": "the container's own memory limit",
+		v2 + " && mkdir -p /run/systemd/system":       "systemd-run --scope",
+	} {
+		command := under(h.Command("doctor"), "/bin/sh", "-c", stage+` && exec "$@"`, "sh")
+		command.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+		if out := rig.Wait(t, command); out.Status != 0 || !strings.Contains(out.Stdout, want) {
+			t.Errorf("%s: %+v", want, out)
 		}
 	}
 }
