@@ -51,8 +51,9 @@ func (g *gate) clientHello() error {
 	}
 }
 
-// checkHello wants the host's name, once, in the clear. An encrypted hello may hold any other, and
-// one that is only a decoy cannot be told from it.
+// checkHello wants the host's name, once, in the clear. An encrypted hello may hold any other: a server
+// need not compare the outer name with anything. A decoy (GREASE) is made to look the same, and so is the
+// server's answer to it. Nor can it be cut out, since the handshake covers the hello's bytes.
 func (g *gate) checkHello(hello cryptobyte.String) error {
 	var skipped, extensions cryptobyte.String
 	if !hello.Skip(2+32) || !hello.ReadUint8LengthPrefixed(&skipped) || !hello.ReadUint16LengthPrefixed(&skipped) || !hello.ReadUint8LengthPrefixed(&skipped) ||
