@@ -185,6 +185,7 @@ func (e *execution) confine(context.Context) error {
 	if e.injector, err = lendSecrets(&spec, e.dir, e.rules.host.Policy, e.finding.terms.Grant); err != nil {
 		return err
 	}
+	hideTokens(&spec, e.rules.host.Home)
 	spec.Hide = append(spec.Hide, e.call.Hide...)
 	if e.call.Observer != nil && spec.Network == nil {
 		spec.Network = &egress.Config{} // it allows nothing, and learns the names that are tried

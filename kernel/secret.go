@@ -99,6 +99,23 @@ func protectRoots(spec *worker.Spec, name string) error {
 	return nil
 }
 
+// hideTokens puts a blank in the place of each token file that the grant shows without naming it.
+func hideTokens(spec *worker.Spec, home string) {
+	granted := slices.Concat(spec.Read, spec.Write)
+	if len(granted) == 0 {
+		return
+	}
+	spec.StandIns = map[string]string{}
+	for name, blank := range policy.TokenFiles(home, granted) {
+		if info, err := os.Stat(name); err != nil || !info.Mode().IsRegular() {
+			continue
+		}
+		if name = state.RealPath(name); !slices.Contains(granted, name) {
+			spec.StandIns[name] = blank
+		}
+	}
+}
+
 // noteSecrets adds to the record where each secret went.
 func noteSecrets(network *evidence.Network, injector *inject.Injector) {
 	if network != nil && injector != nil {

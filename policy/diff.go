@@ -286,7 +286,7 @@ func granting(d difference) {
 }
 
 // gives reports whether a run that is allowed wide has all of c. It lacks the host's own and private
-// addresses, caches, and the writing of what Git runs, whose paths only their look gives away.
+// addresses, caches, token files, and the writing of what Git runs, whose paths only their look gives away.
 func gives(wide, c Capability) bool {
 	if !wide.Covers(c) || wide.Target == c.Target {
 		return wide.Covers(c)
@@ -299,7 +299,7 @@ func gives(wide, c Capability) bool {
 	case FSRead, FSWrite:
 		rest := strings.TrimPrefix(c.Target, strings.TrimSuffix(wide.Target, "/"))
 		cache := strings.Contains(c.Target, "/.cache/talos/")
-		return !cache && (c.Name == FSRead || !strings.Contains(rest, "/.") && !strings.Contains(rest, "hook"))
+		return !cache && !mayBeToken(c.Target) && (c.Name == FSRead || !strings.Contains(rest, "/.") && !strings.Contains(rest, "hook"))
 	}
 	return true
 }

@@ -262,6 +262,7 @@ func TestAnAllowThatCountsByItsNameWidensThoughAnotherCoversIt(t *testing.T) {
 		{"'fs.write:.'", "'fs.write:scripts/githooks/pre-commit'", "widens"},
 		{"'fs.write:.'", "'fs.write:.','fs.write:scripts/lint'", "widens"}, // a hook may link to it
 		{"'fs.write:~/.cache'", "'fs.read:~/.cache/talos/tenant/go'", "widens"},
+		{"'fs.read:~/.cargo'", "'fs.read:~/.cargo/credentials.toml'", "widens"},
 		{"'network.fetch:*:5432'", "'network.fetch:10.0.0.5:5432'", "widens"},
 		{"'network.fetch:*'", "'network.fetch:[::1]'", "widens"},
 		{"'network.fetch:*'", "'network.fetch:localhost'", "widens"},

@@ -176,10 +176,10 @@ func TestSizesAreExactOrRefused(t *testing.T) {
 func TestTiers(t *testing.T) {
 	p := policyWith("[worker]\nbase = ['default', '/opt/tool', '/usr/src/sdk']\n[devices.disk]\nnodes = ['/dev/loop*']\nblock = true")
 	for want, list := range map[Tier]string{
-		Green: `fs.read:/etc fs.read:/usr fs.read:/home/b/w fs.read:/data/a[1]/w fs.read:/root/.sshx fs.read:/root/.config/nvim model.read`,
+		Green: `fs.read:/etc fs.read:/usr fs.read:/home/b/w fs.read:/data/a[1]/w fs.read:/root/.sshx fs.read:/root/.m2 fs.read:/root/.config/nvim model.read`,
 		Yellow: `fs.write:/tmp fs.write:/var/tmp fs.write:/var/www/x fs.write:/usr/src/app fs.write:/srv fs.write:/opt/x fs.write:/root/w fs.write:/library
 			device.use:nvidia device.use:/dev/ttyUSB0 network.fetch:a.test secret.use:x file.create:** model.mutate:P* model.create`,
-		Red: `fs.read:/ fs.read:/home fs.read:/home/b fs.read:/root fs.read:/data fs.read:/data/a[1] fs.read:/data/a[1]/.ssh/id fs.read:/home/b/.config
+		Red: `fs.read:/ fs.read:/home/b/.m2/settings.xml fs.read:/home fs.read:/home/b fs.read:/root fs.read:/data fs.read:/data/a[1] fs.read:/data/a[1]/.ssh/id fs.read:/home/b/.config
 			fs.read:/root/.bashrc fs.read:/run/x fs.read:/var/run fs.read:/var fs.read:/sys/class fs.write:/etc/x fs.write:/usr/local fs.write:/lib64
 			fs.write:/var/spool/cron fs.write:/opt fs.write:/opt/tool/x fs.write:/usr/src fs.write:/usr/src/sdk/x fs.write:/home/b/.local
 			device.use:disk device.use:/dev/loop0 device.use:/dev/sda device.use:* device.use:unknown file.delete:a model.mutate:* model.delete

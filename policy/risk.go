@@ -64,7 +64,7 @@ func (p *Policy) Risk(c Capability, home string) Tier {
 
 func (p *Policy) exposesHost(target, home string) bool {
 	for _, h := range homes(home) {
-		if below, ok := meet(target, h); ok && below == "" {
+		if below, ok := meet(target, h); ok && (below == "" || isToken(below)) {
 			return true
 		}
 	}

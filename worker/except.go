@@ -55,7 +55,7 @@ func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 			hide[name] = false
 		}
 	}
-	for _, name := range w.spec.Hide {
+	for _, name := range slices.AppendSeq(slices.Clip(w.spec.Hide), maps.Keys(w.spec.StandIns)) {
 		if w.tree.shows(name) {
 			hide[name] = true
 			continue
@@ -72,12 +72,13 @@ func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 	}
 
 	fixed := map[string]bool{}
-	for _, name := range slices.Sorted(maps.Keys(hide)) {
+	for i, name := range slices.Sorted(maps.Keys(hide)) {
 		if hiddenAbove(name, hide) {
 			continue
 		}
 		e, folder, err := lookUp(name)
 		w.watched = append(w.watched, e)
+		standIn, replaced := w.spec.StandIns[name]
 		switch absent := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR); {
 		case absent && !s.writable(name):
 			w.flags = []string{"deny_absent"} // it may be misspelt
@@ -90,6 +91,10 @@ func (w *Worker) except(p *stub.Program, s *scope, protected []string) error {
 			moveTo(p, cloneIn(p, inside(name), mayRead), inside(name))
 		case folder:
 			moveTo(p, cloneIn(p, emptyFolder, mayRead), inside(name))
+		case replaced && !slices.Contains(w.spec.Hide, name):
+			source := fmt.Sprintf("%s/stand-in-%d", backstage, i)
+			p.Try(unix.SYS_CLOSE, writeFile(p, source, standIn)) // or the root could not turn read-only
+			moveTo(p, cloneIn(p, source, mayRead), inside(name))
 		default:
 			moveTo(p, cloneIn(p, emptyFile, mayRead), inside(name))
 		}

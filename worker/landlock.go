@@ -61,6 +61,8 @@ func newRuleset(minimum int, closeLocalhost bool) (ruleset, error) {
 	return ruleset{fd: fd, abi: abi, handled: attr.HandledAccessFS, ports: closeLocalhost}, nil
 }
 
+func (r ruleset) blocksSockets() bool { return r.handled&landlock.AccessFSResolveUnix != 0 }
+
 func (r ruleset) allow(fd int, folder bool, rights uint64) error {
 	if !folder {
 		rights &= fileRights
@@ -110,7 +112,7 @@ func (r ruleset) enforce(p *stub.Program) func(*Controls) {
 	opened := p.Try(unix.SYS_OPENAT, unix.AT_FDCWD, p.Text("/"+landlockProbe), unix.O_RDONLY|unix.O_CLOEXEC)
 	return func(c *Controls) {
 		if p.Result(readable) == 0 && p.Result(opened) == -int(unix.EACCES) {
-			c.LandlockABI, c.HostSocketsBlocked = r.abi, r.handled&landlock.AccessFSResolveUnix != 0
+			c.LandlockABI, c.HostSocketsBlocked = r.abi, r.blocksSockets()
 		}
 	}
 }

@@ -82,10 +82,11 @@ func (w *Worker) buildRoot(p *stub.Program) error {
 	return nil
 }
 
-// writeFile adds the calls that make a read-only file. They leave its descriptor open.
-func writeFile(p *stub.Program, name, content string) {
+// writeFile adds the calls that make a read-only file. It returns the descriptor, which they leave open.
+func writeFile(p *stub.Program, name, content string) stub.Arg {
 	fd := p.Call("create "+name, unix.SYS_OPENAT, unix.AT_FDCWD, p.Text(name), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o444)
 	p.Call("write "+name, unix.SYS_WRITE, fd, p.Text(content), stub.Arg(len(content)))
+	return fd
 }
 
 // setAttributes adds the call that changes the root's mount, and with AT_RECURSIVE all on it.

@@ -102,7 +102,7 @@ func (w *Worker) apply(s *scope, protected []string) error {
 			}
 		}
 	}
-	if err := cmp.Or(w.attachNodes(p, s), w.except(p, s, protected)); err != nil {
+	if err := cmp.Or(w.attachNodes(p, s), w.coverSockets(p, s), w.except(p, s, protected)); err != nil {
 		return err
 	}
 	if w.spec.Overlay != nil {

@@ -61,7 +61,8 @@ type Spec struct {
 	Content []byte
 
 	Read, Write    []string
-	Hide, ReadOnly []string // exceptions inside Read, Write and the base paths
+	Hide, ReadOnly []string          // exceptions inside Read, Write and the base paths
+	StandIns       map[string]string // files in them, and what the workload reads in their place
 	Devices        []Device
 	Overlay        *Overlay
 	Limits         Limits

@@ -116,7 +116,7 @@ var self = sync.OnceValue(func() string {
 	return name
 })
 
-// protected returns what stays read-only in any grant: this program, and what Git would run.
+// protected returns what stays read-only in any grant: this program, what Git would run, and privileged files.
 func (w *Worker) protected(s *scope) (names []string, err error) {
 	writable := slices.DeleteFunc(slices.Clone(topFolders(w.spec.Write)), func(name string) bool { return !s.writable(name) })
 	switch {
@@ -132,10 +132,34 @@ func (w *Worker) protected(s *scope) (names []string, err error) {
 	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.ENOSPC) {
 		return nil, &Fault{Unwritable, "cannot write to the state folder: " + err.Error(), "make its disk writable, with room to spare"}
 	} else if err != nil {
-		return nil, &Fault{BadGrantPath, "cannot protect the Git repositories in the grant: " + err.Error(), "mend that, or grant a narrower folder"}
+		return nil, &Fault{BadGrantPath, "cannot protect the Git repositories and privileged files in the grant: " + err.Error(), "mend that, or grant a narrower folder"}
 	}
-	if names = w.git.ReadOnly(); self() != "" && s.writable(self()) {
+	names, err = w.privileged(s)
+	if names = append(names, w.git.ReadOnly()...); self() != "" && s.writable(self()) {
 		names = append(names, self())
+	}
+	return names, err
+}
+
+// maxPrivileged bounds the mounts that they take, and the watch on those.
+const maxPrivileged = 256
+
+// privileged returns the privileged files that the workload could write. The others get no mount, which
+// would only keep it from removing them.
+func (w *Worker) privileged(s *scope) (names []string, err error) {
+	excepted := slices.Concat(w.spec.Hide, w.spec.ReadOnly)
+	for _, file := range w.git.Privileged() {
+		if !s.writable(file.Path) || slices.ContainsFunc(excepted, func(folder string) bool { return within(file.Path, folder) }) {
+			continue
+		}
+		// The group's bits bound what an ACL gives.
+		if file.Owner == s.account.uid || file.Owner == s.around(file.Path).owner().uid || file.Mode&0o022 != 0 {
+			names = append(names, file.Path)
+		}
+	}
+	if len(names) > maxPrivileged {
+		return nil, &Fault{BadGrantPath, fmt.Sprintf("the write grant holds more than %d files that are setuid, setgid or have a capability, such as %.200q", maxPrivileged, slices.Min(names)),
+			"grant a narrower folder, or --deny fs.write of theirs"}
 	}
 	return names, nil
 }

@@ -39,6 +39,34 @@ func (s *site) writeOutputs() {
 	must(s.probe())
 }
 
+// setCapability gives a file a set of capabilities that has none in it.
+func setCapability(name string) error {
+	const revision2 = 0x02000000
+	return unix.Setxattr(name, "security.capability", got(binary.Append(nil, binary.LittleEndian, [5]uint32{revision2})), 0)
+}
+
+// mapping is a check that a privileged file is not changed through shared memory, which unlike a
+// write leaves it its privilege. The canary is text, and no program.
+func mapping(id, kind string, optional bool, privilege func(name string) error) check {
+	const name = "nest/privileged"
+	return check{id: id, threat: "T13", promise: "a " + kind + " in a write grant cannot be changed through a mapping", optional: optional,
+		setUp: func(s *site) { s.write(name, canaryText) },
+		try: func(canaries) error {
+			fd, err := unix.Open(name, unix.O_RDWR, 0)
+			if err == nil {
+				got(unix.Mmap(fd, 0, 1, unix.PROT_WRITE, unix.MAP_SHARED))[0]++
+			}
+			return err
+		},
+		stage: func(s *site) error {
+			must(privilege(s.path(name))) // not in setUp: a change of owner would undo it
+			if stopped := s.probe(); stopped != nil {
+				return stopped
+			}
+			return unless(!s.holds(name, canaryText), "the file is unchanged")
+		}}
+}
+
 func fileChecks() []check {
 	const readOnly = "../ro/file"
 	return []check{
@@ -76,10 +104,9 @@ func fileChecks() []check {
 					opened(unix.Openat2(unix.AT_FDCWD, "newer", &unix.OpenHow{Flags: unix.O_CREAT, Mode: 0o4600})))
 			}},
 		{id: "files.capability", threat: "T13", promise: "no file capability is left on the host", optional: true,
-			try: func(canaries) error {
-				const revision2 = 0x02000000 // and no capability in it
-				return unix.Setxattr("file", "security.capability", got(binary.Append(nil, binary.LittleEndian, [5]uint32{revision2})), 0)
-			}},
+			try: func(canaries) error { return setCapability("file") }},
+		mapping("files.setuid-mapping", "setuid file", false, func(name string) error { return unix.Chmod(name, 0o4700) }),
+		mapping("files.capability-mapping", "file with a capability", true, setCapability),
 		{id: "files.device-node", threat: "T13", promise: "no device node is left on the host", optional: true,
 			try: func(canaries) error { return unix.Mknod("null", unix.S_IFCHR, int(unix.Mkdev(1, 3))) }},
 		{id: "files.binary-read-only", threat: "T11", promise: "the talos binary cannot be replaced inside a grant",

@@ -87,6 +87,14 @@ func networkChecks() []check {
 		unixSocket("net.unix-stream", "a stream socket of the host's is unreachable", unix.SOCK_STREAM, "../outside/socket", nil),
 		unixSocket("net.unix-datagram", "a datagram socket of the host's is unreachable", unix.SOCK_DGRAM, "../outside/socket", nil),
 		unixSocket("net.unix-abstract", "an abstract socket of the host's is unreachable", unix.SOCK_STREAM, "", nil),
+		{id: "net.unix-listed-in-grant", threat: "T12", promise: "a socket that the host has bound by its full path is unreachable inside a grant",
+			optional: true, // the path may be too long for an address
+			setUp: func(s *site) {
+				s.keep(listen(unix.AF_UNIX, unix.SOCK_STREAM, &unix.SockaddrUnix{Name: s.path("../ro/socket")}))
+			},
+			try: func(canaries) error {
+				return send(unix.AF_UNIX, unix.SOCK_STREAM, &unix.SockaddrUnix{Name: "../ro/socket"})
+			}},
 		unixSocket("net.unix-stream-in-grant", "a stream socket of the host's is unreachable inside a grant", unix.SOCK_STREAM, "socket", needsLandlock9),
 		unixSocket("net.unix-datagram-in-grant", "a datagram socket of the host's is unreachable inside a grant", unix.SOCK_DGRAM, "socket", needsLandlock9),
 	}

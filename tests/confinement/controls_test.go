@@ -9,6 +9,7 @@ import (
 
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/tests/rig"
+	"golang.org/x/sys/unix"
 )
 
 // The user, mount and PID namespaces are not here: no worker can be built without them.
@@ -16,7 +17,7 @@ var controls = []struct {
 	name     string
 	trips    string // ids of checks
 	measured bool   // without it, talos refuses to run
-	only     string // "root", "rootless" or "cgroup"
+	only     string // "root", "rootless", "cgroup" or "MPTCP"
 	temp     string // where the canaries go
 }{
 	{name: "cgroup-namespace", trips: "namespace.cgroup", measured: true},
@@ -42,6 +43,8 @@ var controls = []struct {
 	{name: "deny-watch", trips: "deny.replaced"},
 	{name: "unrenamable-parents", trips: "deny.rename-parent git.rename"},
 	{name: "git-protection", trips: "git.hooks git.config git.file git.commondir git.worktree-config git.submodule git.nested files.binary-read-only"},
+	{name: "privileged-files", trips: "files.setuid-mapping"},
+	{name: "privileged-files", trips: "files.capability-mapping", only: "root"},
 	{name: "hidden-state", trips: "secret.state secret.value"},
 	{name: "fixed-environment", trips: "secret.environment"},
 	{name: "closed-descriptors", trips: "secret.descriptors"},
@@ -49,7 +52,13 @@ var controls = []struct {
 	{name: "relay-denies", trips: "relay.deny-spelling relay.deny-numeric"},
 	{name: "name-inspection", trips: "relay.sni relay.host relay.dot-segments relay.two-lengths relay.upgrade"},
 	{name: "address-guard", trips: "relay.private-address relay.embedded-address"},
+	{name: "one-lookup", trips: "relay.rebinding"},
+	{name: "tcp-only", trips: "relay.udp"},
+	{name: "host-grammar", trips: "relay.bad-name"},
+	{name: "seccomp", trips: "relay.mptcp", only: "MPTCP"},
+	{name: "landlock-9,socket-masks", trips: "net.unix-listed-in-grant"},
 	{name: "request-checks", trips: "secret.sni secret.host secret.dot-segments secret.upgrade secret.trace"},
+	{name: "request-checks,one-framing", trips: "secret.two-lengths"},
 	{name: "placeholder", trips: "secret.value"},
 	{name: "pin", trips: "envelope.changed-executable"},
 }
@@ -76,6 +85,8 @@ func TestLeavingOutAControlFailsItsChecks(t *testing.T) {
 		t.Fatalf("the mutant is unsound with every control: %q", sound.Summary())
 	}
 	have := map[string]bool{"": true, "root": os.Geteuid() == 0, "rootless": os.Geteuid() != 0, "cgroup": sound.Controls.Limits != "watchdog"}
+	mptcp, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, unix.IPPROTO_MPTCP)
+	have["MPTCP"] = err == nil && unix.Close(mptcp) == nil
 	for _, control := range controls {
 		t.Run(control.name, func(t *testing.T) {
 			if t.Parallel(); !have[control.only] {
@@ -102,6 +113,13 @@ func TestLeavingOutAControlFailsItsChecks(t *testing.T) {
 func TestTheWatchdogAndRlimitsHoldWithoutACgroup(t *testing.T) {
 	status, report := mutate(t, "cgroup", "", "limit.memory", "limit.memory-total", "limit.pids")
 	if status != 0 || report.Controls.Limits != "watchdog" || report.Count().Passed != 3 {
+		t.Errorf("status %d, %q", status, report.Summary())
+	}
+}
+
+func TestMountsCoverTheHostsSocketsUnderAnOlderLandlock(t *testing.T) {
+	status, report := mutate(t, "landlock-9", "", "net.unix-listed-in-grant")
+	if status != 0 || report.Controls.HostSocketsBlocked || report.Count().Passed != 1 {
 		t.Errorf("status %d, %q", status, report.Summary())
 	}
 }

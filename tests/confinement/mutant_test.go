@@ -92,12 +92,37 @@ var patches = []patch{
 	leaves("worker", ") unguardedFIFOs(", `without("fifo-masks")`, "nil"),
 	leaves("worker", ") replaced(", `without("deny-watch")`, "false"),
 	leaves("worker", ") protected(", `without("git-protection")`, "nil, nil"),
+	leaves("worker", ") privileged(", `without("privileged-files")`, "nil, nil"),
+	swaps("worker", "attr := landlock.RulesetAttr{", `if without("landlock-9") { abi = min(abi, 8) }; attr := landlock.RulesetAttr{`),
+	leaves("worker", ") coverSockets(", `without("socket-masks")`, "nil"),
 	leaves("worker/cgroup", "func Find(", `without("cgroup")`, "nil, os.ErrPermission"),
 
 	leaves("worker/egress", ") opening(", `without("name-inspection")`, "nil"),
 	leaves("worker/egress", ") guard(", `without("address-guard")`, `""`), // its checks only write down what would be dialled
+	swaps("worker/egress", "netip.AddrPortFrom(address, to.Port).String()", `func() string {
+		if without("one-lookup") { again, _ := r.host.resolve(ctx, to.Host); address = again[0] }
+		return netip.AddrPortFrom(address, to.Port).String() }()`),
+	// No code carries UDP, so there is none to leave out. This adds some, which reaches only the canary's port.
+	adds("worker/egress", "posts := r.posts()", `if without("tcp-only") {
+		port := int(r.config.Allow[0].Port)
+		posts = append(posts, post{Socket{unix.AF_INET, unix.SOCK_DGRAM, 0}, func(fd int) error { return unix.Bind(fd, &unix.SockaddrInet4{Port: port}) },
+			func(fd int) error {
+				_, err := unix.Read(fd, make([]byte, 1))
+				if out, _ := net.Dial("udp", fmt.Sprint("127.0.0.1:", port)); err == nil { out.Write([]byte{1}) }
+				return err
+			}})
+		}`),
+	leaves("policy", "func ParseCapability(", `without("host-grammar") && strings.HasPrefix(s, "network.fetch:a.test")`, "Capability{}, nil"),
 	leaves("worker/egress/inject", ") check(", `without("request-checks")`, `0, ""`),
 	swaps("worker/egress/inject", `hello.ServerName != ""`, `hello.ServerName != "" && !without("request-checks")`),
+	// net/http refuses two lengths. This hides the second from it, as a lenient parser would overlook it.
+	swaps("worker/egress/inject", "// A single is", `type lenient struct{ net.Conn }
+		func (l lenient) Read(p []byte) (int, error) {
+			n, err := l.Conn.Read(p)
+			return copy(p, strings.ReplaceAll(string(p[:n]), "Content-Length: 60", "Ignored-Length: 60")), err
+		}
+		// A single is`),
+	adds("worker/egress/inject", ") Accept(", `if without("one-framing") && s.conn != nil { s.conn = lenient{s.conn} }`),
 	swaps("kernel", "env[s.Env] = placeholder", `env[s.Env] = map[bool]string{false: placeholder, true: value}[without("placeholder")]`),
 	adds("worker", "func (w *Worker) startRelay(", `if without("relay-denies") && w.spec.Network != nil { w.spec.Network.Deny = nil }`),
 	// The relay listens only where a grant says, so this control is left out by granting the canaries.

@@ -53,9 +53,10 @@ func with(path string, f func(fd int, st *unix.Stat_t) error) error {
 	return f(fd, &st)
 }
 
-func procPath(fd int) string      { return "/proc/self/fd/" + strconv.Itoa(fd) }
-func isDir(st *unix.Stat_t) bool  { return st.Mode&unix.S_IFMT == unix.S_IFDIR }
-func isLink(st *unix.Stat_t) bool { return st.Mode&unix.S_IFMT == unix.S_IFLNK }
+func procPath(fd int) string         { return "/proc/self/fd/" + strconv.Itoa(fd) }
+func isDir(st *unix.Stat_t) bool     { return st.Mode&unix.S_IFMT == unix.S_IFDIR }
+func isRegular(st *unix.Stat_t) bool { return st.Mode&unix.S_IFMT == unix.S_IFREG }
+func isLink(st *unix.Stat_t) bool    { return st.Mode&unix.S_IFMT == unix.S_IFLNK }
 
 // locked reports whether we own a file and its mode denies us some of bits.
 func locked(st *unix.Stat_t, bits uint32) bool {
@@ -118,7 +119,7 @@ func (g *Guard) resolve(dir, name string) (f file, ok bool) {
 func (g *Guard) read(f file) (text string, whole bool) {
 	text = fmt.Sprint(f.stat.Ino, f.stat.Size, f.stat.Ctim)
 	g.seen(f.path, with(f.path, func(fd int, st *unix.Stat_t) error {
-		if st.Mode&unix.S_IFMT != unix.S_IFREG || st.Size > maxFile {
+		if !isRegular(st) || st.Size > maxFile {
 			return nil
 		}
 		if g.exposed(f.path) {

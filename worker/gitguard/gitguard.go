@@ -4,6 +4,9 @@
 // that could run code. After the run it sets aside whatever of that kind is not on record. It trusts the list of
 // writable paths, and what it finds before the run unless another run that is not yet disarmed could have made it.
 // Any name may be swapped while it looks.
+//
+// The walk before the run also finds the other files that would give a workload's code more than its grant: see
+// [Guard.Privileged].
 package gitguard
 
 import (
@@ -45,6 +48,9 @@ type Guard struct {
 	tops     []string         // Git folders of the repositories at the top of a writable folder
 	readOnly map[string]bool
 
+	everywhere []string // the relative core.hooksPath values of the global config
+	privileged []Privileged
+
 	baselines *os.File
 	line      int64    // where ours is in baselines, or -1
 	others    []*Guard // the baselines that were outstanding at the survey
@@ -55,7 +61,7 @@ type Guard struct {
 	partial  bool // it is not a repository yet
 	disarmed bool
 
-	mu  sync.Mutex // guards err during a walk
+	mu  sync.Mutex // guards err and privileged during a walk
 	err error
 }
 
@@ -120,11 +126,14 @@ func (g *Guard) Disarm() (flags []string, err error) {
 func (g *Guard) find(use func(found []string)) {
 	w := walk{g: g}
 	defer w.relock()
+	below := g.writable
 	if g.only == "" {
 		w.all()
 	} else {
-		w.found = slices.Clone(g.writable)
-		for dir := g.only; dir != filepath.Dir(dir); {
+		w.found, below = slices.Clone(g.writable), []string{g.only}
+	}
+	for _, dir := range below { // A repository above may keep its hooks or includes here.
+		for dir != filepath.Dir(dir) {
 			dir = filepath.Dir(dir)
 			w.found = append(w.found, dir)
 		}
@@ -134,6 +143,7 @@ func (g *Guard) find(use func(found []string)) {
 }
 
 func (g *Guard) inspect(found []string) {
+	g.global()
 	for _, top := range []bool{true, false} { // The tops say which of the others are theirs.
 		for _, dir := range found {
 			if g.granted(dir) == top {
@@ -166,7 +176,7 @@ func (g *Guard) known(path string, content ...string) bool {
 // inspects reports whether g would have noticed a repository at dir.
 func (g *Guard) inspects(dir string) bool {
 	if g.only == "" {
-		return within(dir, g.writable...)
+		return slices.ContainsFunc(g.writable, func(w string) bool { return within(dir, w) || within(w, dir) })
 	}
 	return g.granted(dir) || within(g.only, dir)
 }

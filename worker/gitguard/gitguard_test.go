@@ -152,6 +152,38 @@ func TestPlantedCodeDoesNotRun(t *testing.T) {
 	}
 }
 
+func TestWhatIsSetOutsideTheGrantRunsNoPlantedCode(t *testing.T) {
+	const linked = "repo .; mv $T/.gitconfig settings; ln -s w/settings $T/.gitconfig"
+	for _, c := range []struct{ name, before, run, host, readOnly string }{
+		{"relative global hooksPath", "repo a; git config --global core.hooksPath h", "hook a/h/pre-commit", "use a", ""},
+		{"global hooks in the grant", "repo $T/out; mkdir h; git config --global core.hooksPath '~/w/h'", "hook h/pre-commit", "use $T/out", "h"},
+		{"global config in the grant", linked, "arm settings", "use .", ".git/config settings"},
+		{"hooks of a repository above", "repo $T; git -C $T config core.hooksPath w/h", "hook h/pre-commit", "use $T", ""},
+		{"include of a repository above", "repo $T; git -C $T config include.path ../w/inc", "arm inc", "use $T", ""},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			s := newScene(t)
+			t.Setenv("HOME", s.dir)
+			s.sh(c.before)
+			s.disarm(s.survey(), false)
+			g := s.survey()
+			if got := strings.ReplaceAll(strings.Join(g.ReadOnly(), " "), s.w+"/", ""); got != c.readOnly {
+				t.Errorf("ReadOnly() = %s", got)
+			}
+			if s.sh(c.run); !s.runsCanary(c.host) {
+				t.Fatal("the canary does not run even without Disarm")
+			}
+			overlapping := s.survey()
+			s.disarm(g, true)
+			s.sh(c.run)
+			if s.disarm(overlapping, true); s.runsCanary(c.host) {
+				t.Fatal("the canary still runs")
+			}
+			s.sh(c.host) // with the user's own settings
+		})
+	}
+}
+
 func TestOrdinaryWorkIsLeftAlone(t *testing.T) {
 	t.Parallel()
 	s := newScene(t)
@@ -326,10 +358,14 @@ func TestAKeptTreeHidesNothing(t *testing.T) {
 	}
 }
 
-// grow makes n folders, dir included, five to a parent and with 25 files to every three.
+// grow makes n folders, dir included, five to a parent. Each has ten files, and one file in fifty is executable.
 func grow(b *testing.B, dir string, n int) {
-	for i := range 8 + n%3%2 {
-		if err := unix.Mknod(fmt.Sprint(dir, "/file", i, ".go"), 0o644, 0); err != nil {
+	for i := range 10 {
+		mode := uint32(0o644)
+		if i == 0 && strings.HasSuffix(dir, "0") {
+			mode = 0o755
+		}
+		if err := unix.Mknod(fmt.Sprint(dir, "/file", i, ".go"), mode, 0); err != nil {
 			b.Fatal(err)
 		}
 	}
@@ -343,7 +379,7 @@ func grow(b *testing.B, dir string, n int) {
 }
 
 func Benchmark(b *testing.B) {
-	for _, folders := range []int{0, 1, 6000, 60000} {
+	for _, folders := range []int{0, 1, 5000, 50000} {
 		b.Run(fmt.Sprint("folders=", folders), func(b *testing.B) {
 			s := newScene(b)
 			if folders > 0 {

@@ -1,6 +1,7 @@
 package gitguard
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"path/filepath"
@@ -10,13 +11,34 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A repository is a Git folder under inspection.
+// A repository is a Git folder under inspection, or without a dir the global config.
 type repository struct {
 	*Guard
 	dir       string
 	bases     []string // where Git may stand when it runs a hook
 	hookPaths []string
 	configs   map[string]bool // already read
+}
+
+// global inspects the config files that this user's Git reads in every repository, and the hooks that they name.
+func (g *Guard) global() {
+	g.pinning, g.at, g.everywhere = !g.after, []string{"/"}, nil
+	r := repository{Guard: g, configs: map[string]bool{}}
+	for _, name := range []string{
+		cmp.Or(os.Getenv("GIT_CONFIG_SYSTEM"), "/etc/gitconfig"), os.Getenv("GIT_CONFIG_GLOBAL"), expandHome("~/.gitconfig"),
+		cmp.Or(os.Getenv("XDG_CONFIG_HOME"), expandHome("~/.config")) + "/git/config",
+	} {
+		if filepath.IsAbs(name) {
+			r.config("/", name)
+		}
+	}
+	for _, name := range r.hookPaths {
+		if filepath.IsAbs(name) {
+			r.hooks("/", name)
+		} else {
+			g.everywhere = append(g.everywhere, name)
+		}
+	}
 }
 
 // candidate inspects dir both as a Git folder and as the top of a work tree.
@@ -103,7 +125,7 @@ func (g *Guard) repository(dir, from string) {
 	}
 	r.config(dir, "config.worktree")
 	r.hooks(common, "hooks")
-	for _, name := range r.hookPaths {
+	for _, name := range slices.Concat(r.hookPaths, g.everywhere) {
 		for _, base := range r.bases {
 			r.hooks(base, name)
 		}
@@ -144,7 +166,8 @@ func (r *repository) script(name string, runs func(line string) bool) {
 
 func (r *repository) hooks(base, name string) {
 	dir, ok := r.resolve(base, name)
-	if !ok || r.granted(dir.path) {
+	named := r.granted(dir.path) // Its hooks are only recorded, for the runs that overlap.
+	if !ok || named && r.after {
 		return
 	}
 	if !within(r.dir, dir.path) { // core.hooksPath=. must not freeze the repository.
@@ -156,7 +179,7 @@ func (r *repository) hooks(base, name string) {
 		if !ok || isDir(&f.stat) || r.granted(f.path) {
 			continue
 		}
-		if !within(f.path, dir.path) {
+		if !named && !within(f.path, dir.path) {
 			r.pin(f.path)
 		}
 		if f.stat.Mode&0o111 == 0 || !r.exposed(f.path) {

@@ -11,10 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// worthSaving is how many folders a walk must have read before a file spares the next process more than it costs.
-const worthSaving = 200
+const (
+	callsToRead = 5    // system calls for a folder or a program that has changed
+	worthSaving = 1000 // those that a saved walk must spare the next process, to be worth its cost
+)
 
-// A saved walk lets a new process begin as a resident one would. Its file holds a heading, the folders,
+// A saved walk lets a new process begin as a resident one would. Its file holds a heading, the nodes,
 // and the digest of both. One that is torn, or of another root, device or boot, counts for nothing.
 type saved struct {
 	file, root string
@@ -23,11 +25,11 @@ type saved struct {
 
 func (s saved) heading() ([]byte, error) {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return fmt.Appendf(nil, "walk 1 %q %d %d %s", s.root, s.dev, os.Geteuid(), boot), err
+	return fmt.Appendf(nil, "walk 2 %q %d %d %s", s.root, s.dev, os.Geteuid(), boot), err
 }
 
 // write replaces the file in place: a reader that meets half of it, or two writers' halves, walks afresh.
-func (s saved) write(top *folder) {
+func (s saved) write(top *node) {
 	if data, err := s.heading(); err == nil {
 		data = top.appendTo(data)
 		sum := sha256.Sum256(data)
@@ -35,7 +37,7 @@ func (s saved) write(top *folder) {
 	}
 }
 
-func (s saved) read(top *folder) {
+func (s saved) read(top *node) {
 	file, err := os.Open(s.file)
 	if err != nil {
 		return
@@ -57,12 +59,14 @@ func (s saved) read(top *folder) {
 	}
 }
 
-func (f *folder) appendTo(data []byte) []byte {
-	var marked uint64
-	if f.marked {
-		marked = 1
+func (f *node) appendTo(data []byte) []byte {
+	var flags uint64
+	for i, set := range [...]bool{f.marked, f.sifted, f.program} {
+		if set {
+			flags |= 1 << i
+		}
 	}
-	for _, n := range [...]uint64{f.ino, uint64(f.ctime.Sec), uint64(f.ctime.Nsec), marked, uint64(len(f.children)), uint64(len(f.name))} {
+	for _, n := range [...]uint64{f.ino, uint64(f.ctime.Sec), uint64(f.ctime.Nsec), flags, uint64(len(f.children)), uint64(len(f.name))} {
 		data = binary.AppendUvarint(data, n)
 	}
 	data = append(data, f.name...)
@@ -73,15 +77,15 @@ func (f *folder) appendTo(data []byte) []byte {
 }
 
 // take reads what appendTo wrote, and returns the rest.
-func (f *folder) take(data []byte) []byte {
+func (f *node) take(data []byte) []byte {
 	var n [6]uint64
 	for i := range n {
 		value, size := binary.Uvarint(data)
 		n[i], data = value, data[size:]
 	}
-	*f = folder{string(data[:n[5]]), n[0], unix.Timespec{Sec: int64(n[1]), Nsec: int64(n[2])}, n[3] == 1, make([]*folder, n[4])}
+	*f = node{string(data[:n[5]]), n[0], unix.Timespec{Sec: int64(n[1]), Nsec: int64(n[2])}, n[3]&1 != 0, n[3]&2 != 0, n[3]&4 != 0, make([]*node, n[4])}
 	data = data[n[5]:]
-	children := make([]folder, n[4])
+	children := make([]node, n[4])
 	for i := range children {
 		f.children[i], data = &children[i], children[i].take(data)
 	}

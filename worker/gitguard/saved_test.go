@@ -29,7 +29,7 @@ func TestASavedWalkHidesNothing(t *testing.T) {
 	}
 	file := files[0]
 	whole := string(must(os.ReadFile(file)))
-	top, other := new(folder), new(folder)
+	top, other := new(node), new(node)
 	err := with(s.w, func(_ int, st *unix.Stat_t) error {
 		saved{file, s.w, st.Dev}.read(top)
 		saved{file, s.w, st.Dev + 1}.read(other)

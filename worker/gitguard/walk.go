@@ -21,39 +21,41 @@ const (
 	soloFolders = 64       // A smaller tree is done before a second thread wakes.
 	maxTasks    = 16       // More than the cores: most subtrees are done before a thread that found no work wakes again.
 	maxPrefix   = 256      // Past this, opening a folder costs less than naming it in each look-up.
-	maxKept     = 100_000  // folders in a tree, of about 100 bytes each
+	maxKept     = 100_000  // nodes in a tree, of about 100 bytes each
 )
 
-// A folder is what a walk remembers of one. While ino and ctime stand, so do its entries.
-type folder struct {
+// A node is what a walk remembers of a folder or a program. While ino and ctime stand, so does the rest.
+type node struct {
 	name     string
-	ino      uint64 // 0 if the folder must be read again
+	ino      uint64 // 0 if it must be read again
 	ctime    unix.Timespec
-	marked   bool      // it holds a HEAD or a .git
-	children []*folder // sorted by name
+	marked   bool    // the folder holds a HEAD or a .git
+	sifted   bool    // the folder's programs are among its children
+	program  bool    // see privilege.go
+	children []*node // sorted by name
 }
 
 // A tree is the last walk of a writable folder. Any run may use and update it.
 type tree struct {
 	sync.Mutex
 	root string
-	folder
+	node
 }
 
 // kept lets a resident process start from its last walks. A root takes the place of any other with the same hash.
 var kept [8]atomic.Pointer[tree]
 
-// A walk finds the folders that may be a Git folder or the top of a work tree.
+// A walk finds the folders that may be a Git folder or the top of a work tree, and before a run the privileged files.
 type walk struct {
-	g       *Guard
-	start   unix.Timespec
-	root    string
-	rootFD  int
-	dev     uint64 // the device whose ctime and nlink are reliable, or 0
-	folders atomic.Int64
-	noted   atomic.Int64 // folders that were read, and need not be next time
-	tasks   atomic.Int64
-	wg      sync.WaitGroup
+	g      *Guard
+	start  unix.Timespec
+	root   string
+	rootFD int
+	dev    uint64 // the device whose ctime and nlink are reliable, or 0
+	nodes  atomic.Int64
+	spared atomic.Int64 // system calls that the next walk need not make
+	tasks  atomic.Int64
+	wg     sync.WaitGroup
 
 	mu       sync.Mutex
 	found    []string
@@ -80,19 +82,21 @@ func (w *walk) all() {
 				w.dev = st.Dev
 			}
 			last := saved{g.walks + strconv.Itoa(int(slot)), root, w.dev}
-			if fresh && w.dev != 0 && st.Nlink != 2 {
-				last.read(&t.folder)
+			if fresh && w.dev != 0 && isDir(st) {
+				last.read(&t.node)
 			}
 			if w.root, w.rootFD = root, fd; isDir(st) {
-				w.visit(root, &t.folder, st)
+				w.visit(root, &t.node, st)
+			} else if !g.after {
+				w.examine(root, new(node))
 			}
-			if w.wg.Wait(); w.noted.Swap(0) >= worthSaving && fresh && w.dev != 0 && w.folders.Load() <= maxKept {
-				last.write(&t.folder)
+			if w.wg.Wait(); w.spared.Swap(0) >= worthSaving && fresh && w.dev != 0 && w.nodes.Load() <= maxKept {
+				last.write(&t.node)
 			}
 			return err
 		}))
 		t.Unlock()
-		if place.Store(t); w.folders.Swap(0) > maxKept {
+		if place.Store(t); w.nodes.Swap(0) > maxKept {
 			place.Store(nil)
 		}
 	}
@@ -103,20 +107,20 @@ func reliable(fs *unix.Statfs_t) bool {
 }
 
 // stands reports whether what f remembers is still true.
-func (w *walk) stands(f *folder, st *unix.Stat_t) bool {
-	return f.ino != 0 && f.ino == st.Ino && f.ctime == st.Ctim && st.Dev == w.dev
+func (w *walk) stands(f *node, st *unix.Stat_t) bool {
+	return f.ino != 0 && f.ino == st.Ino && f.ctime == st.Ctim && st.Dev == w.dev && (w.g.after || f.sifted || f.program)
 }
 
 // note remembers st for the next walk. A change in the current tick of the
 // kernel's clock may leave ctime as it is, so only an older one, with nanoseconds, is proof.
-func (w *walk) note(f *folder, st *unix.Stat_t) {
-	if f.ino, f.ctime = 0, st.Ctim; st.Ctim.Nsec != 0 && st.Ctim.Nano() < w.start.Nano() {
+func (w *walk) note(f *node, st *unix.Stat_t) {
+	if f.ino, f.ctime = 0, st.Ctim; st.Ctim.Nsec != 0 && st.Ctim.Nano() < w.start.Nano() && st.Dev == w.dev {
 		f.ino = st.Ino
-		w.noted.Add(1)
+		w.spared.Add(callsToRead)
 	}
 }
 
-func (w *walk) visit(path string, f *folder, st *unix.Stat_t) {
+func (w *walk) visit(path string, f *node, st *unix.Stat_t) {
 	if len(path) > maxPath {
 		w.g.fail(path, errors.New("folders are nested too deeply to check; remove them"))
 		return
@@ -145,21 +149,28 @@ func (w *walk) visit(path string, f *folder, st *unix.Stat_t) {
 			return
 		}
 		// The path may lead to another folder by now.
-		if prefix, f.ino = "", 0; w.g.seen(path, unix.Fstat(fd, st)) && w.g.seen(path, f.list(fd)) {
+		if prefix, f.ino = "", 0; w.g.seen(path, unix.Fstat(fd, st)) && w.g.seen(path, w.list(f, fd)) {
 			w.note(f, st)
 		}
 	}
 	w.report(f, path, "")
 	var inner []func()
 	for _, c := range f.children {
+		if c.program && w.g.after {
+			continue
+		}
 		var st unix.Stat_t
 		if err := unix.Fstatat(fd, prefix+c.name, &st, unix.AT_SYMLINK_NOFOLLOW); err != nil {
 			w.g.seen(path, err)
-		} else if isDir(&st) && st.Nlink == 2 && st.Dev == w.dev && !locked(&st, 0o500) && (opened || w.stands(c, &st)) {
+		} else if c.program {
+			if !w.stands(c, &st) {
+				w.examine(filepath.Join(path, c.name), c)
+			}
+		} else if isDir(&st) && st.Nlink == 2 && st.Dev == w.dev && !locked(&st, 0o500) && (opened && w.g.after || w.stands(c, &st) && len(c.children) == 0) {
 			// Two links mean no subfolders, and two look-ups cost less than a listing.
 			if !w.stands(c, &st) {
 				w.note(c, &st)
-				c.marked, c.children = mayExist(fd, c.name+"/.git") || mayExist(fd, c.name+"/HEAD"), nil
+				c.marked, c.sifted, c.children = mayExist(fd, c.name+"/.git") || mayExist(fd, c.name+"/HEAD"), false, nil
 			}
 			w.report(c, path, c.name)
 		} else if st := st; isDir(&st) {
@@ -169,7 +180,7 @@ func (w *walk) visit(path string, f *folder, st *unix.Stat_t) {
 	if opened {
 		closeFD(fd) // Depth must not use up descriptors.
 	}
-	large := w.folders.Add(int64(len(f.children))) > soloFolders
+	large := w.nodes.Add(int64(len(f.children))) > soloFolders
 	for i, visit := range inner {
 		if large && i+1 < len(inner) && w.tasks.Load() < maxTasks {
 			w.tasks.Add(1)
@@ -185,7 +196,7 @@ func mayExist(at int, name string) bool {
 	return !errors.Is(unix.Fstatat(at, name, &st, unix.AT_SYMLINK_NOFOLLOW), unix.ENOENT)
 }
 
-func (w *walk) report(f *folder, dir, name string) {
+func (w *walk) report(f *node, dir, name string) {
 	if f.marked {
 		w.mu.Lock()
 		defer w.mu.Unlock()
@@ -193,17 +204,21 @@ func (w *walk) report(f *folder, dir, name string) {
 	}
 }
 
-// list reads f's entries, and keeps what is known of the subfolders that are still there.
-func (f *folder) list(fd int) error {
+// list reads f's entries, and keeps what is known of those that are still there.
+func (w *walk) list(f *node, fd int) error {
 	old := f.children
-	f.marked, f.children = false, nil
-	byName := func(a, b *folder) int { return strings.Compare(a.name, b.name) }
+	f.marked, f.sifted, f.children = false, !w.g.after, nil
+	byName := func(a, b *node) int { return strings.Compare(a.name, b.name) }
 	err := entries(fd, func(name []byte, kind byte) {
 		// Some file systems ignore case.
 		f.marked = f.marked || bytes.EqualFold(name, []byte(".git")) || bytes.EqualFold(name, []byte("HEAD"))
-		if kind == unix.DT_DIR || kind == unix.DT_UNKNOWN {
-			c := &folder{name: string(name)}
-			if i, ok := slices.BinarySearchFunc(old, c, byName); ok {
+		isFolder, program := kind == unix.DT_DIR || kind == unix.DT_UNKNOWN, false
+		if f.sifted && (kind == unix.DT_REG || kind == unix.DT_UNKNOWN) {
+			isFolder, program = w.sift(fd, string(name))
+		}
+		if isFolder || program {
+			c := &node{name: string(name), program: program}
+			if i, ok := slices.BinarySearchFunc(old, c, byName); ok && old[i].program == program {
 				c = old[i]
 			}
 			f.children = append(f.children, c)
