@@ -146,7 +146,7 @@ func Weigh(file []byte) (_ *Model, excess int64, err error) {
 	m := &Model{text: unsafe.String(unsafe.SliceData(file), len(file)), top: map[string]string{}}
 	records := min(strings.Count(m.text, `path"`), MaxNodes) // a guess, to save growing; a search that begins with a quote is slow
 	m.records, m.nodes, m.paths = make([]extent, 0, records), make([]*node, 0, records/2), make(map[string]*node, records/2)
-	p := parser{Model: m, scanner: scan(strings.TrimPrefix(m.text, "\ufeff"))}
+	p := parser{Model: m, scanner: scan(strings.TrimPrefix(m.text, "\ufeff")), outgrown: map[int][]field{}}
 	if err := p.file(); err != nil {
 		return nil, 0, p.explain(err)
 	}
@@ -218,8 +218,9 @@ func (s scanner) each(open jsontext.Kind, what string, visit func(key string) er
 type parser struct {
 	*Model
 	scanner
-	fields []field // of the record at hand
-	values int32
+	fields   []field // of the record at hand
+	values   int32
+	outgrown map[int][]field // by capacity
 }
 
 func (p *parser) explain(err error) error {
@@ -280,7 +281,7 @@ func (p *parser) record(string) error {
 	}
 	n := p.intern(path)
 	if len(n.fields)+len(p.fields) > cap(n.fields) {
-		n.fields = append(make([]field, 0, len(n.fields)+max(len(n.fields), len(p.fields))), n.fields...) // append alone leaves more garbage
+		n.fields = p.grow(n.fields, len(n.fields)+max(len(n.fields), len(p.fields)))
 	}
 	for _, f := range p.fields {
 		n.weight += 1 + int32(len(f.key)/128)
@@ -290,6 +291,19 @@ func (p *parser) record(string) error {
 		return fmt.Errorf("it has more than %d nodes", MaxNodes)
 	}
 	return nil
+}
+
+// grow moves fields into room for size, which another node may have outgrown. A writer that gives each
+// child a record of its own would else leave as much garbage as it has links.
+func (p *parser) grow(fields []field, size int) []field {
+	room := p.outgrown[size]
+	if delete(p.outgrown, size); room == nil {
+		room = make([]field, 0, size)
+	}
+	if fields != nil {
+		p.outgrown[cap(fields)] = fields[:0]
+	}
+	return append(room, fields...)
 }
 
 func (p *parser) intern(path string) *node {
