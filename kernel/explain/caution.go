@@ -9,7 +9,7 @@ import (
 	"github.com/talos/talos/policy"
 )
 
-// tokenFiles hold credentials in folders that the policy leaves green, because builds read them.
+// tokenFiles are likely to hold credentials wherever they lie. The policy knows only some places.
 var tokenFiles = []string{"credentials", "credentials.toml", "credentials.json", "settings.xml", "shadow", "gshadow"}
 
 // tokenNames are globs for more such files, which do not make their folder suspect.

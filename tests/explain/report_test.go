@@ -57,7 +57,7 @@ func TestProbesAreLeftOut(t *testing.T) {
 func TestCredentialsAndHomesAreMarkedAndNeverInTheLine(t *testing.T) {
 	h := rig.NewHost(t)
 	script := "cat"
-	for _, name := range strings.Fields(".ssh/id_ed25519 .cargo/credentials.toml a b c d") {
+	for _, name := range strings.Fields(".ssh/id_ed25519 .cargo/credentials.toml .tool/credentials.toml a b c d") {
 		script += " " + rig.Write(t, h.Home+"/"+name, "")
 	}
 	out := explained(h, script)

@@ -358,7 +358,7 @@ func TestAKeptTreeHidesNothing(t *testing.T) {
 	}
 }
 
-// grow makes n folders, dir included, five to a parent. Each has ten files, and one file in fifty is executable.
+// grow makes n folders, dir included, five to a parent. Each has ten files, and in some folders one is executable.
 func grow(b *testing.B, dir string, n int) {
 	for i := range 10 {
 		mode := uint32(0o644)
