@@ -2,14 +2,11 @@ package ledger
 
 import (
 	"cmp"
-	"crypto/rand"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/talos/talos/envelope"
 )
@@ -26,11 +23,10 @@ func Create(dir string) error {
 		return err
 	}
 	defer unlock()
-	has := func(name string) bool { return exists(filepath.Join(dir, name)) }
 	switch {
-	case has(dbName) && !has(markName) && has(markName+newSuffix):
+	case holds(dir, dbName) && !holds(dir, markName) && holds(dir, markName+newSuffix):
 		return install(dir, markName)
-	case slices.ContainsFunc([]string{dbName, walName, markName, revokedName, corruptName, FleetFile}, has):
+	case holds(dir, dbName, walName, markName, revokedName, corruptName, FleetFile):
 		return errOccupied(dir)
 	}
 	return build(dir, func(*tx) {})
@@ -61,9 +57,7 @@ func build(dir string, fill func(*tx)) error {
 	if err != nil {
 		return err
 	}
-	var tag [4]byte
-	_, _ = rand.Read(tag[:]) // never fails
-	t := &tx{conn: c, storage: local{c}, head: head{stamp: stamp{tag: binary.BigEndian.Uint32(tag[:])}, audience: envelope.NewID()}}
+	t := &tx{conn: c, storage: local{c}, head: head{stamp: stamp{tag: uint32(randomID())}, audience: envelope.NewID()}}
 	t.exec(fmt.Sprintf("BEGIN IMMEDIATE; PRAGMA application_id=%d; %s", int32(t.tag), schema))
 	t.exec("INSERT INTO head(version, tag) VALUES(?, ?)", int64(schemaVersion), int64(t.tag))
 	fill(t)

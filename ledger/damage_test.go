@@ -39,7 +39,7 @@ func TestDamagedBundleIsNotBackedUpAndCostsNoLog(t *testing.T) {
 	l, backup := rot(t, []byte(nonce(1)+nonce(1))), filepath.Join(t.TempDir(), "backup")
 	wantReason(t, l.Backup(backup), envelope.LedgerCorrupt)
 	r := wantWorkAfterRecovery(t, l.dir, l.Audience())
-	if exists(backup) || !r.Kept || r.LogSize != 4 || !strings.Contains(r.Note, "bundles dropped: 1") {
+	if holds(filepath.Split(backup)) || !r.Kept || r.LogSize != 4 || !strings.Contains(r.Note, "bundles dropped: 1") {
 		t.Fatalf("got %+v", r)
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -46,10 +48,12 @@ func syncDir(dir string) error {
 	return cmp.Or(file.Sync(), file.Close())
 }
 
-// exists errs on the side of yes.
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
+// holds reports whether dir has one of these files, and errs on the side of yes.
+func holds(dir string, names ...string) bool {
+	return slices.ContainsFunc(names, func(name string) bool {
+		_, err := os.Lstat(filepath.Join(dir, name))
+		return !errors.Is(err, fs.ErrNotExist)
+	})
 }
 
 // A fileID names a file whatever its path. The zero value stands for none.

@@ -23,7 +23,7 @@ func (l *Ledger) checkMain() (mark, serial, error) {
 		err = errForeign(dbName + " belongs to another ledger than " + markName)
 	case main.serial.before(m.main):
 		err = errRolledBack(dbName + " is behind its mark")
-	case exists(l.path(corruptName)):
+	case holds(l.dir, corruptName):
 		err = errCorrupt("it failed a verification")
 	}
 	return m, main.serial, err

@@ -56,20 +56,9 @@ func Open(dir string) (*Ledger, error) {
 		l.audience = l.Audience()
 		return l, nil
 	}
-	if l.main, err = openMain(dir); err != nil {
+	if err := l.connectFile(); err != nil {
 		return nil, err
 	}
-	// SQLite may write to what it opens, so it gets only a file that passed.
-	m, _, err := l.checkMain()
-	if err != nil {
-		return nil, err
-	}
-	l.audience = m.audience
-	if l.db, err = l.main.connect(); err != nil {
-		return nil, err
-	}
-	l.opened = l.identify()
-	l.opened[0] = l.main.id
 	var outdated bool
 	if err = l.read(func(t *tx) error { outdated = t.outdated; return nil }); err == nil && outdated {
 		err = l.write(func(*tx) error { return nil })
@@ -82,6 +71,21 @@ func Open(dir string) (*Ledger, error) {
 		return nil, err
 	}
 	return l, nil
+}
+
+// connectFile opens ledger.db. SQLite may write to what it opens, so it gets only a file that passed.
+func (l *Ledger) connectFile() (err error) {
+	if l.main, err = openMain(l.dir); err != nil {
+		return err
+	}
+	m, _, err := l.checkMain()
+	if err != nil {
+		return err
+	}
+	l.db, err = l.main.connect()
+	l.audience, l.opened = m.audience, l.identify()
+	l.opened[0] = l.main.id
+	return err
 }
 
 func (l *Ledger) path(name string) string { return filepath.Join(l.dir, name) }

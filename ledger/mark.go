@@ -61,7 +61,7 @@ func Audience(dir string) (string, error) {
 		catchUp(dir)
 	}
 	m, err := readMark(dir)
-	if err != nil && !shared && !exists(filepath.Join(dir, dbName)) {
+	if err != nil && !shared && !holds(dir, dbName) {
 		return "", errMissing(dir)
 	}
 	return m.audience, err

@@ -7,7 +7,6 @@ import (
 	"encoding/binary"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"github.com/talos/talos/envelope"
@@ -29,7 +28,7 @@ type member struct {
 }
 
 // InFleet reports whether the ledger of dir is a fleet's.
-func InFleet(dir string) bool { return exists(filepath.Join(dir, FleetFile)) }
+func InFleet(dir string) bool { return holds(dir, FleetFile) }
 
 // randomID is positive, and small enough for JSON.
 func randomID() int64 {
@@ -150,8 +149,7 @@ func JoinFleet(dir, url, name, audience string) error {
 
 func join(dir, url, name, audience string) error {
 	return enrol(dir, url, name, func(f *fleet, c *conn) error {
-		has := func(name string) bool { return exists(filepath.Join(f.dir, name)) }
-		if slices.ContainsFunc([]string{dbName, walName, revokedName, corruptName}, has) || has(markName) && !has(FleetFile+newSuffix) {
+		if holds(f.dir, dbName, walName, revokedName, corruptName) || holds(f.dir, markName) && !holds(f.dir, FleetFile+newSuffix) {
 			return errOccupied(f.dir)
 		}
 		switch {

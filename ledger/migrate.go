@@ -20,18 +20,10 @@ func Migrate(dir, url, name string) error {
 	before, _ := readMember(dir, FleetFile+newSuffix)
 	return enrol(dir, url, name, func(f *fleet, c *conn) error {
 		l := &Ledger{dir: f.dir}
-		var err error
-		if l.main, err = openMain(f.dir); err != nil {
-			return err
-		}
-		if _, _, err = l.checkMain(); err != nil {
-			return err
-		}
-		if l.db, err = l.main.connect(); err != nil {
+		if err := l.connectFile(); err != nil {
 			return err
 		}
 		defer l.main.disconnect(l.db)
-		l.opened = l.identify()
 		l.db.exec("BEGIN")
 		retired := l.db.row("SELECT version FROM head").int(0) == movedVersion
 		if err := l.db.finish(nil); err != nil {

@@ -173,7 +173,7 @@ func (r *recovery) write(t *tx, action string) {
 		r.Note += fmt.Sprintf("; damaged copies of bundles dropped: %d", r.Dropped)
 	}
 	lost := r.mark == nil || r.Forked || r.MarkSize > r.LogSize
-	if r.InDoubt = r.Damaged > 0 || lost && !exists(filepath.Join(r.dir, revokedName)); r.InDoubt {
+	if r.InDoubt = r.Damaged > 0 || lost && !holds(r.dir, revokedName); r.InDoubt {
 		r.Note += "; revocations may be lost"
 	}
 	r.leaf.Note = r.Note
@@ -183,7 +183,7 @@ func (r *recovery) write(t *tx, action string) {
 // moveAside takes the database away first, so that an interruption leaves a missing ledger. The
 // mark stays until it is replaced, and a copy goes with the files.
 func (r *recovery) moveAside() (err error) {
-	names := slices.DeleteFunc([]string{dbName, walName, shmName}, func(name string) bool { return !exists(filepath.Join(r.dir, name)) })
+	names := slices.DeleteFunc([]string{dbName, walName, shmName}, func(name string) bool { return !holds(r.dir, name) })
 	if len(names) == 0 {
 		return nil
 	}

@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"errors"
-	"path/filepath"
 
 	"github.com/mattn/go-sqlite3"
 
@@ -22,7 +21,7 @@ var errMoved = envelope.Refuse(envelope.BadState, dbName+" was migrated to a fle
 
 func errMissing(dir string) error {
 	next := "run `talos init`"
-	if exists(filepath.Join(dir, "trust.json")) { // a state, for which init makes no second ledger
+	if holds(dir, "trust.json") { // a state, for which init makes no second ledger
 		next = "restore a backup if you have one, then run `talos ledger recover`"
 	}
 	return envelope.Refuse(envelope.LedgerMissing, "there is no ledger in "+envelope.Quote(dir), next)

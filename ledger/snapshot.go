@@ -4,7 +4,6 @@ import (
 	"database/sql/driver"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -74,7 +73,7 @@ func (f *fleet) mark() (mark, error) {
 	case err != nil:
 	case m.tag != uint32(f.ID):
 		err = errForeign(FleetFile + " belongs to another ledger than " + markName)
-	case exists(filepath.Join(f.dir, corruptName)):
+	case holds(f.dir, corruptName):
 		err = errCorrupt("it failed a verification")
 	}
 	return m, err
