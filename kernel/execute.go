@@ -311,7 +311,9 @@ func (e *execution) watchRevocation(ctx context.Context, end func(error)) {
 		case <-ctx.Done():
 			return
 		case <-time.After(revocationInterval):
-			if revoked, err := e.log.Revoked(e.consumption); revoked || err != nil {
+			if revoked, err := e.log.Revoked(e.consumption); err != nil {
+				end(worker.Ending{By: "ledger", ExitCode: worker.ExitLimit})
+			} else if revoked {
 				end(worker.Ending{By: "revoked", ExitCode: worker.ExitLimit})
 			}
 		}

@@ -25,7 +25,7 @@ func (e *execution) publishRun(ctx context.Context) error {
 		return nil
 	}
 	var err error
-	if e.outcome.EndedBy != "revoked" && e.outcome.EndedBy != "disk" {
+	if e.outcome.EndedBy != "revoked" && e.outcome.EndedBy != "ledger" && e.outcome.EndedBy != "disk" {
 		_, err = e.publishDraft(ctx)
 	}
 	if err != nil || e.outcome.EndedBy == "disk" {

@@ -181,3 +181,13 @@ func TestAuditListsWhatAStolenKeyAuthorised(t *testing.T) {
 	}
 	h.wantStatus(0, "on which this run rests, was revoked")
 }
+
+func TestRunThatAFailedLedgerEndsIsNotCalledRevoked(t *testing.T) {
+	h := newHost(t)
+	o := h.authorize("--timeout", "1m")
+	command, _ := o.start()
+	h.check(os.Rename(h.State+"/ledger.mark", h.Dir+"/away"))
+	if _ = command.Wait(); o.result().EndedBy != "ledger" {
+		t.Fatalf("%+v", o.result())
+	}
+}
