@@ -80,17 +80,16 @@ func Serve(ctx context.Context, k *kernel.Kernel, config Config) error {
 	k.Reside(blankWorkers)
 	protocol := sdk.NewServer(&sdk.Implementation{Name: "talos", Version: s.Version},
 		&sdk.ServerOptions{Capabilities: &sdk.ServerCapabilities{Tools: &sdk.ToolCapabilities{}}})
-	large, transport := newBypass()
 	for _, t := range s.offered() {
 		protocol.AddTool(s.describe(t, limits), func(call context.Context, request *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 			call, end := context.WithCancelCause(call)
 			defer end(nil)
 			defer context.AfterFunc(ctx, func() { end(context.Cause(ctx)) })()
-			return s.call(call, t, large.redeem(request.Params.Arguments))
+			return s.call(call, t, request.Params.Arguments)
 		})
 	}
 	ended := make(chan error, 1)
-	go func() { ended <- protocol.Run(ctx, transport) }()
+	go func() { ended <- protocol.Run(ctx, &sdk.StdioTransport{}) }()
 	select {
 	case err = <-ended:
 		s.open.Lock()
