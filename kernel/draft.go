@@ -146,8 +146,10 @@ func (e *execution) closeDraft(result *Result) {
 	if e.draft == nil || e.draft.Draft == nil {
 		return
 	}
-	if e.draft.lasting && e.layer != nil && result.Verdict == envelope.Allow {
-		e.draft.notePublished(e.layer.ID)
+	if result.Verdict == envelope.Allow && e.finding.request.Kind == envelope.KindPublish {
+		if e.draft.NotePublished(); e.layer != nil {
+			e.draft.noteLayer(e.layer.ID)
+		}
 	}
 	e.draft.Close()
 }

@@ -132,7 +132,7 @@ func (d *draft) published() []string {
 	return strings.Fields(string(notes))
 }
 
-func (d *draft) notePublished(id envelope.Digest) {
+func (d *draft) noteLayer(id envelope.Digest) {
 	_ = state.WriteFile(d.Notes(), []byte(strings.Join(append(d.published(), string(id)), "\n")), false)
 }
 

@@ -18,7 +18,7 @@ import (
 
 // How long a draft that nobody holds is kept. The next call that opens another draft removes it.
 const (
-	DraftLife = 7 * 24 * time.Hour // a lasting one, since its last use
+	DraftLife = 7 * 24 * time.Hour // a lasting one, since its last use, unless it has unpublished edits
 	freshLife = 5 * time.Second    // that of a run that was killed
 )
 
@@ -122,7 +122,9 @@ func sweep(drafts, prefix string, life time.Duration) {
 			continue
 		}
 		if l, err := tryLock(name, unix.LOCK_EX); err == nil {
-			if time.Since(l.used) >= life {
+			if unpublished(name) {
+				l.touch() // so that it is not read at every call
+			} else if time.Since(l.used) >= life {
 				l.remove()
 			}
 			l.release()

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/talos/talos/envelope"
 	"golang.org/x/sys/unix"
 )
 
@@ -39,6 +40,24 @@ func (d *Draft) Calls() ([]string, error) {
 		return nil, nil
 	}
 	return strings.Fields(string(text)), err
+}
+
+// NotePublished records that a layer holds the edits of every call so far, which lets the draft expire.
+func (d *Draft) NotePublished() {
+	if calls, err := os.ReadFile(d.calls()); err == nil {
+		_ = os.WriteFile(d.lock.folder+"/published", []byte(envelope.Sum(calls)), 0o600) // without it the draft only stays
+	}
+}
+
+// unpublished reports whether the draft in folder may hold an edit that no layer has.
+func unpublished(folder string) bool {
+	calls, err := os.ReadFile(folder + "/calls")
+	if os.IsNotExist(err) || readMarker(folder) == (marker{}) {
+		return false
+	}
+	noted, _ := os.ReadFile(folder + "/published")
+	changes, err := os.ReadDir(folder + "/upper")
+	return string(noted) != string(envelope.Sum(calls)) && (err != nil || len(changes) > 0)
 }
 
 // Past either, one sync of the whole file system is the cheaper way.

@@ -1,11 +1,14 @@
 package drafts
 
 import (
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/layer"
 	"github.com/talos/talos/tests/rig"
 )
 
@@ -28,6 +31,29 @@ func TestALastingDraftOutlivesARestart(t *testing.T) {
 	_, result := h.run(flags+"--publish", "")
 	same(t, h.Ops(result.Layer), "file.mutate:src/a file.create:src/locked/c file.delete:tool")
 	same(t, len(result.Flags), 0)
+}
+
+func TestOnlyADraftWithoutUnpublishedEditsExpires(t *testing.T) {
+	h := newHost(t)
+	const flags = edit + "--draft "
+	for _, name := range []string{"unpublished", "published", "resumed"} {
+		h.run(flags+name, "echo "+name+" >>src/a")
+	}
+	h.run(flags+"unchanged", "cat src/a")
+	h.run(flags+"published --publish", "")
+	h.run(flags+"resumed --publish", "")
+	h.run(flags+"resumed", "echo more >>src/a")
+	drafts, _ := filepath.Glob(h.State + "/layers/drafts/lasting-*")
+	for _, folder := range drafts {
+		same(t, os.Chtimes(folder, time.Time{}, time.Now().Add(-2*layer.DraftLife)), nil)
+	}
+	h.run("", "true")
+	drafts, _ = filepath.Glob(h.State + "/layers/drafts/lasting-*")
+	same(t, len(drafts), 2)
+	for name, want := range map[string]string{"unpublished": "a\nunpublished\n", "resumed": "a\nresumed\nmore\n", "published": "a\n"} {
+		seen, _ := h.run(flags+name, "cat src/a")
+		same(t, seen, want)
+	}
 }
 
 func TestALostDraftCanBeDiscarded(t *testing.T) {
