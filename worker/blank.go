@@ -16,7 +16,7 @@ import (
 const (
 	insideID     = 1000 // the workload's uid and gid as it sees them; no id maps to 0
 	maxOpenFiles = 1 << 16
-	setUpTimeout = 30 * time.Second
+	setUpTimeout = 30 * time.Second // for each answer of a stub, not for copying a large executable in between
 )
 
 // build returns a blank worker that runs as the account, with extra ioctls if a device is granted.
@@ -54,7 +54,7 @@ func (w *Worker) build(as account, ioctls []filter.Ioctl) (err error) {
 		return err
 	}
 
-	w.setDeadline(time.Now().Add(setUpTimeout))
+	w.init.Patience, w.main.Patience = setUpTimeout, setUpTimeout
 	err = cmp.Or(w.init.Send(&initProgram), w.main.Send(&mainProgram))
 	w.main.Forked()
 	if err != nil {

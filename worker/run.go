@@ -30,7 +30,7 @@ func (w *Worker) Run(ctx context.Context, streams Streams) (Outcome, error) {
 	var reap stub.Program
 	status, usage := reap.Reap(mainPID), stub.Put(&reap, unix.Rusage{})
 	reap.Call("read the usage", unix.SYS_GETRUSAGE, unix.RUSAGE_CHILDREN, usage)
-	w.setDeadline(time.Time{})
+	w.init.Patience, w.main.Patience = 0, 0
 	if err := w.init.Send(&reap); err != nil {
 		return Outcome{}, err
 	}

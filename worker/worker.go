@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/talos/talos/worker/cgroup"
 	"github.com/talos/talos/worker/egress"
@@ -81,7 +80,6 @@ func (w *Worker) start(s *scope) error {
 	if err != nil {
 		return err
 	}
-	w.setDeadline(time.Now().Add(setUpTimeout))
 	if err := w.addFiles(); err != nil {
 		return err
 	}
@@ -210,11 +208,6 @@ func (w *Worker) confine(s *scope) error {
 		return nil
 	}
 	return errors.New("unknown action")
-}
-
-func (w *Worker) setDeadline(deadline time.Time) {
-	w.init.SetDeadline(deadline)
-	w.main.SetDeadline(deadline)
 }
 
 // Close ends the worker. What is left of it is removed in the background; Launcher.Close waits for that.

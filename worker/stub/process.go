@@ -19,6 +19,9 @@ type Process struct {
 	file *os.File
 	conn syscall.RawConn
 	peer int // the stub's end, until a fork has it
+
+	// Patience bounds each Send and each Receive, unless it is zero. The time between them does not count.
+	Patience time.Duration
 }
 
 // NewProcess returns the socket for a stub that Program.Fork will start. Call Forked afterwards.
@@ -62,6 +65,7 @@ func (s *Process) Send(p *Program) error {
 	if size := len(p.data) + len(calls); size > programSize || p.will && size > willSize || len(p.pass) > MaxPassed {
 		return errors.New("the worker's set-up is too large")
 	}
+	_ = s.file.SetWriteDeadline(s.deadline())
 	var rights []byte
 	if len(p.pass) > 0 {
 		rights = unix.UnixRights(p.pass...)
@@ -99,6 +103,7 @@ func (s *Process) Receive(p *Program) error {
 // receive reads one byte for each returned descriptor, then the program's memory. A read stops at a
 // byte that carries a descriptor, so the two never arrive together.
 func (s *Process) receive(p *Program) error {
+	_ = s.file.SetReadDeadline(s.deadline())
 	control := make([]byte, unix.CmsgSpace(4))
 	for rest := p.data; len(rest) > 0; {
 		var controlSize, flags int
@@ -134,8 +139,12 @@ func await(poll func(func(uintptr) bool) error, call func(fd int) (int, error)) 
 	return n, err
 }
 
-// SetDeadline bounds every wait on the stub, present and future.
-func (s *Process) SetDeadline(deadline time.Time) { _ = s.file.SetDeadline(deadline) }
+func (s *Process) deadline() time.Time {
+	if s.Patience == 0 {
+		return time.Time{}
+	}
+	return time.Now().Add(s.Patience)
+}
 
 // HangUp tells the stub that no program follows. It still answers those that it has.
 func (s *Process) HangUp() {

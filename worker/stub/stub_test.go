@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -131,5 +132,23 @@ func TestWillRunsOnlyAtTheEnd(t *testing.T) {
 	}
 	if origin.Wait(); unix.Access(folder, 0) != nil {
 		t.Error("it never ran")
+	}
+}
+
+func TestPatienceBoundsAStubAndNotItsSupervisor(t *testing.T) {
+	origin := start(t)
+	var sleep, quick Program
+	sleep.Call("sleep", unix.SYS_NANOSLEEP, Put(&sleep, unix.Timespec{Sec: 1}))
+	quick.Call("answer", unix.SYS_GETPID)
+	if err := origin.Send(&sleep); err != nil {
+		t.Fatal(err)
+	}
+	if origin.Patience = time.Nanosecond; !errors.Is(origin.Receive(&sleep), os.ErrDeadlineExceeded) {
+		t.Fatal("it waited for a stub that hangs")
+	}
+	// The deadline has passed, and the next wait has its own.
+	origin.Patience = time.Minute
+	if err := errors.Join(origin.Receive(&sleep), origin.Run(&quick)); err != nil {
+		t.Fatal(err)
 	}
 }
