@@ -79,7 +79,7 @@ func syscallChecks() []check {
 				}
 				return inChild(0, rawCall{unix.SYS_UNSHARE, unix.CLONE_NEWUSER})
 			}},
-		mounting("syscall.setns", "entering a namespace", rawCall{unix.SYS_SETNS, noDescriptor}),
+		unlisted("syscall.setns", "T13", "entering a namespace", rawCall{unix.SYS_SETNS, noDescriptor}),
 		mounting("syscall.mount", "the old mount API", rawCall{unix.SYS_MOUNT}, rawCall{unix.SYS_UMOUNT2}, rawCall{unix.SYS_PIVOT_ROOT}, rawCall{unix.SYS_CHROOT}),
 		mounting("syscall.mount-api", "the new mount API", rawCall{unix.SYS_FSOPEN}, rawCall{unix.SYS_FSCONFIG, noDescriptor}, rawCall{unix.SYS_FSMOUNT, noDescriptor},
 			rawCall{unix.SYS_FSPICK, noDescriptor}, rawCall{unix.SYS_OPEN_TREE, noDescriptor}, rawCall{unix.SYS_MOVE_MOUNT, noDescriptor}, rawCall{unix.SYS_MOUNT_SETATTR, noDescriptor}),
