@@ -17,6 +17,7 @@ import (
 	"github.com/talos/talos/policy"
 	"github.com/talos/talos/progress"
 	"github.com/talos/talos/worker"
+	"github.com/talos/talos/worker/egress"
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
@@ -275,8 +276,11 @@ func (out *outputs) report(result kernel.Result) error {
 		}
 	}
 	if len(result.Unreached) > 0 && result.ExitCode != 0 && !slices.Contains(result.Flags, "observed") { // --explain says more
-		first := result.Unreached[0]
-		fmt.Fprintf(os.Stderr, "talos: the relay did not carry %s (%s); check the server, and the grant with talos run --explain\n", envelope.Quote(first.Endpoint), envelope.Escape(first.Cause))
+		first, next := result.Unreached[0], "check the server, and the grant with talos run --explain"
+		if first.Cause == string(egress.HiddenName) {
+			next = "have the client send the server's name in the clear, without ECH"
+		}
+		fmt.Fprintf(os.Stderr, "talos: the relay did not carry %s (%s); %s\n", envelope.Quote(first.Endpoint), envelope.Escape(first.Cause), next)
 	}
 	tellLayer(result)
 	return exitWith(result.Status())
