@@ -50,7 +50,7 @@ func follow(h *rig.Host, rounds int, bin, flags, command string) (pasted string)
 // lay copies programs to a folder, as a version manager would.
 func lay(t *testing.T, to string, from ...string) {
 	t.Helper()
-	const script = `mkdir -p "$0" && { cp -alL "$@" "$0" || { rm -rf "$0"/* && cp -RL "$@" "$0"; }; }`
+	const script = `mkdir -p "$0" && { cp -RlL "$@" "$0" || { rm -rf "$0"/* && cp -RL "$@" "$0"; }; }`
 	if out, err := exec.Command("sh", append([]string{"-c", script, to}, from...)...).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
