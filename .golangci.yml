@@ -17,7 +17,7 @@ linters:
       rules:
         envelope:
           list-mode: lax
-          files: ["**/envelope/**", "**/progress/**", "!$test"]
+          files: ["**/envelope/**", "!$test"]
           deny: &ours [{ pkg: github.com/talos/talos, desc: "see docs/architecture.md" }]
         worker:
           list-mode: lax
@@ -32,7 +32,7 @@ linters:
         ledger:
           list-mode: lax
           files: ["**/ledger/**", "!$test"]
-          allow: [github.com/talos/talos/ledger, github.com/talos/talos/envelope, github.com/talos/talos/progress]
+          allow: [github.com/talos/talos/ledger, github.com/talos/talos/envelope]
           deny: *ours
         layer:
           list-mode: lax
@@ -42,7 +42,6 @@ linters:
             - github.com/talos/talos/envelope
             - github.com/talos/talos/policy
             - github.com/talos/talos/ledger
-            - github.com/talos/talos/progress
           deny: *ours
         evidence:
           list-mode: lax

@@ -8,11 +8,11 @@ import (
 	"slices"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/layer"
 	"github.com/talos/talos/ledger"
 	"github.com/talos/talos/policy"
-	"github.com/talos/talos/progress"
 	"github.com/talos/talos/worker"
 )
 

@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
-	"github.com/talos/talos/progress"
+	"github.com/talos/talos/envelope/progress"
 	"golang.org/x/sys/unix"
 )
 

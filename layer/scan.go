@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/talos/talos/progress"
+	"github.com/talos/talos/envelope/progress"
 )
 
 // A Scan turns the edits in a folder into changes of a ref.

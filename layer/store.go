@@ -11,7 +11,7 @@ import (
 	"path/filepath"
 
 	"github.com/talos/talos/envelope"
-	"github.com/talos/talos/progress"
+	"github.com/talos/talos/envelope/progress"
 	"golang.org/x/sys/unix"
 )
 

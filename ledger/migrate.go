@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
-	"github.com/talos/talos/progress"
+	"github.com/talos/talos/envelope/progress"
 )
 
 // Migrate moves the SQLite ledger of dir into a new fleet in the database at url, as its first host,

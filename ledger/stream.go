@@ -9,7 +9,7 @@ import (
 	"golang.org/x/mod/sumdb/tlog"
 
 	"github.com/talos/talos/envelope"
-	"github.com/talos/talos/progress"
+	"github.com/talos/talos/envelope/progress"
 )
 
 // A RawLeaf is a leaf as it is hashed, and its place in the log.

@@ -10,11 +10,11 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/kernel/archive"
 	"github.com/talos/talos/kernel/audit"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/ledger"
-	"github.com/talos/talos/progress"
 	"github.com/urfave/cli/v2"
 )
 

@@ -1,9 +1,9 @@
 package main
 
 import (
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/layer/ids"
 	"github.com/talos/talos/layer/ifcx"
-	"github.com/talos/talos/progress"
 	"github.com/urfave/cli/v2"
 )
 

@@ -11,11 +11,11 @@ import (
 	"strings"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/kernel"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/layer"
 	"github.com/talos/talos/policy"
-	"github.com/talos/talos/progress"
 	"github.com/talos/talos/worker"
 	"github.com/talos/talos/worker/egress"
 	"github.com/urfave/cli/v2"

@@ -10,10 +10,10 @@ import (
 	"strings"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/ledger"
 	"github.com/talos/talos/policy"
-	"github.com/talos/talos/progress"
 	"github.com/urfave/cli/v2"
 )
 

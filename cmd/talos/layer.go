@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/gateway/client"
 	"github.com/talos/talos/gateway/review"
 	"github.com/talos/talos/gateway/wire"
@@ -22,7 +23,6 @@ import (
 	"github.com/talos/talos/kernel/refs"
 	"github.com/talos/talos/layer/diff"
 	"github.com/talos/talos/layer/model"
-	"github.com/talos/talos/progress"
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
 )

@@ -10,13 +10,13 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel"
 	"github.com/talos/talos/kernel/archive"
 	"github.com/talos/talos/kernel/refs"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/ledger"
-	"github.com/talos/talos/progress"
 	"github.com/urfave/cli/v2"
 	"golang.org/x/mod/sumdb/tlog"
 )

@@ -11,12 +11,11 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/kernel/refs"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/layer"
-	"github.com/talos/talos/layer/report"
 	"github.com/talos/talos/ledger"
-	"github.com/talos/talos/progress"
 	"github.com/urfave/cli/v2"
 	"golang.org/x/crypto/ssh"
 )
@@ -208,12 +207,8 @@ func logRef(c *cli.Context, r refs.Refs) error {
 	if err != nil {
 		return err
 	}
-	type row struct {
-		report.Summary
-		Tenant string `json:"tenant,omitzero"` // a log leaves out an empty one
-	}
 	const format = "%-12s  %-20s  %-20s %7v  %s"
-	rows, lines := []row{}, []string{fmt.Sprintf(format, "LAYER", "MADE", "AUTHOR", "CHANGES", "INTENT")}
+	lines := []string{fmt.Sprintf(format, "LAYER", "MADE", "AUTHOR", "CHANGES", "INTENT")}
 	for _, l := range layers {
 		intent := envelope.Quote(l.Intent)
 		if len(l.Flags) > 0 {
@@ -221,7 +216,6 @@ func logRef(c *cli.Context, r refs.Refs) error {
 		}
 		made := time.UnixMilli(l.Time).UTC().Format(time.RFC3339)
 		lines = append(lines, fmt.Sprintf(format, refs.Short(l.ID), made, envelope.Escape(l.Author.Kind+" "+l.Author.Principal), l.Changes, intent))
-		rows = append(rows, row{l, l.Tenant})
 	}
-	return tell(c, rows, strings.Join(lines, "\n"))
+	return tell(c, layers, strings.Join(lines, "\n"))
 }

@@ -8,10 +8,10 @@ import (
 	"syscall"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel/selftest"
 	"github.com/talos/talos/kernel/state"
-	"github.com/talos/talos/progress"
 	"github.com/urfave/cli/v2"
 )
 

@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/policy"
-	"github.com/talos/talos/progress"
 	"github.com/urfave/cli/v2"
 )
 

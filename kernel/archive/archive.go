@@ -16,11 +16,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/ledger"
 	"github.com/talos/talos/policy"
-	"github.com/talos/talos/progress"
 )
 
 // A Store is a state folder whose ledger has verified.

@@ -14,9 +14,9 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel/state"
-	"github.com/talos/talos/progress"
 	"github.com/talos/talos/worker/cgroup"
 )
 

@@ -13,8 +13,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/layer"
-	"github.com/talos/talos/progress"
 )
 
 // A Format is a way to show a diff.

@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/layer"
-	"github.com/talos/talos/progress"
 	"golang.org/x/sys/unix"
 )
 
