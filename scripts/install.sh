@@ -4,7 +4,13 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/talos-tools
 
 as_root() {
-	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+	if [ "$(id -u)" = 0 ]; then
+		"$@"
+	elif command -v sudo >/dev/null; then
+		sudo "$@"
+	else
+		echo "That takes root, and there is no sudo here; do it as root, then run this again." >&2 && return 1
+	fi
 }
 
 # need_packages NAME...
@@ -25,14 +31,17 @@ need_packages() {
 	as_root sh -c 'apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"' - $missing >/dev/null
 }
 
+# go_release prints the release that go.mod names, such as go1.26.8.
+go_release() { sed -n 's/^go /go/p' "$root/go.mod"; }
+
 # need_go puts a Go that can build talos on PATH, with the C compiler that SQLite needs.
 need_go() {
-	command -v gcc >/dev/null && [ -e /usr/include/stdlib.h ] || need_packages gcc libc6-dev
+	{ command -v gcc >/dev/null && [ -e /usr/include/stdlib.h ]; } || need_packages gcc libc6-dev
 	PATH=$PATH:/usr/local/go/bin
 	command -v go >/dev/null || need_packages golang-go ca-certificates
 	# From 1.21 on, Go fetches the release that go.mod names. An older one can fetch it as a module.
 	[ "$(cd / && go version | sed 's/^[^.]*\.\([0-9]*\).*/\1/')" -lt 21 ] || return 0
-	toolchain=golang.org/toolchain@v0.0.1-go$(sed -n 's/^go //p' "$root/go.mod").linux-$(go env GOARCH)
+	toolchain=golang.org/toolchain@v0.0.1-$(go_release).linux-$(go env GOHOSTARCH)
 	goroot=$cache/go/$toolchain
 	if [ ! -x "$goroot/bin/go" ]; then
 		(cd / && GOMODCACHE=$cache/go go mod download -modcacherw "$toolchain")
@@ -49,10 +58,11 @@ go_static() (
 	arch=$(go env GOARCH)
 	if [ "$arch" != "$(go env GOHOSTARCH)" ] && [ -z "${CC:-}" ]; then
 		case $arch in
-		amd64) need_packages gcc-x86-64-linux-gnu libc6-dev-amd64-cross && export CC=x86_64-linux-gnu-gcc ;;
-		arm64) need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross && export CC=aarch64-linux-gnu-gcc ;;
+		amd64) export CC=x86_64-linux-gnu-gcc && compiler=gcc-x86-64-linux-gnu ;;
+		arm64) export CC=aarch64-linux-gnu-gcc && compiler=gcc-aarch64-linux-gnu ;;
 		*) echo "talos runs on amd64 and arm64, not on $arch." >&2 && exit 2 ;;
 		esac
+		need_packages "$compiler" "libc6-dev-$arch-cross" || exit
 	fi
 	# Go records the commit when asked, whatever GOFLAGS says, but not in a linked worktree.
 	vcs=false commit=

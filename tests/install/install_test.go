@@ -3,6 +3,7 @@
 package install
 
 import (
+	"debug/buildinfo"
 	"fmt"
 	"os"
 	"os/exec"
@@ -114,6 +115,42 @@ func TestTheUnitAndTheProfileNameTheInstalledBinary(t *testing.T) {
 	} {
 		if !strings.Contains(rig.Read(t, filepath.Join(folder, file)), want) {
 			t.Errorf("%s lacks %q", file, want)
+		}
+	}
+}
+
+func TestEachLinkOfTheInstalledManualLeadsToAFile(t *testing.T) {
+	need(t)
+	top, _ := filepath.Glob(folder + "/prefix/share/doc/talos/*.md")
+	pages, _ := filepath.Glob(folder + "/prefix/share/doc/talos/docs/*.md")
+	if len(top) == 0 || len(pages) == 0 {
+		t.Fatal("found no pages")
+	}
+	link := regexp.MustCompile(`\]\(([^)#:\s]*[./][^)#:\s]*)[#)]`)
+	for _, page := range append(top, pages...) {
+		for _, match := range link.FindAllStringSubmatch(rig.Read(t, page), -1) {
+			if _, err := os.Stat(filepath.Join(filepath.Dir(page), match[1])); err != nil {
+				t.Errorf("%s: %v", filepath.Base(page), err)
+			}
+		}
+	}
+}
+
+func TestTheNoticesCoverAllThatIsLinked(t *testing.T) {
+	need(t)
+	build, err := buildinfo.ReadFile(folder + "/talos")
+	if err != nil {
+		t.Fatal(err)
+	}
+	linked := []string{"GNU C Library", "Go"}
+	for _, module := range build.Deps {
+		linked = append(linked, module.Path)
+	}
+	notices := rig.Read(t, folder+"/prefix/share/doc/talos/NOTICES")
+	for _, name := range linked {
+		_, rest, _ := strings.Cut(notices, "==== "+name+"\n")
+		if text, _, _ := strings.Cut(rest, "\n==== "); strings.TrimSpace(text) == "" {
+			t.Errorf("no licence for %s", name)
 		}
 	}
 }
