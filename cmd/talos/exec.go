@@ -88,7 +88,7 @@ type callMaker func(c *cli.Context, dir state.Dir, k *kernel.Kernel, call *kerne
 
 func execute(c *cli.Context, initialise bool, complete callMaker) error {
 	launcher, launchErr := worker.NewLauncher() // before anything reads a key
-	dir, err := stateDir(c)
+	dir, err := ownStateDir(c)
 	if err = cmp.Or(launchErr, err); err == nil && initialise {
 		_, err = dir.Init()
 	}

@@ -201,10 +201,19 @@ func stateDir(c *cli.Context) (state.Dir, error) {
 	return state.Locate(named)
 }
 
+// ownStateDir is stateDir for a command that may write there.
+func ownStateDir(c *cli.Context) (state.Dir, error) {
+	dir, err := stateDir(c)
+	if err != nil {
+		return "", err
+	}
+	return dir, refuseRootAsGuest(dir)
+}
+
 // inState makes an action of a function that needs the state folder.
 func inState(action func(*cli.Context, state.Dir) error) cli.ActionFunc {
 	return func(c *cli.Context) error {
-		dir, err := stateDir(c)
+		dir, err := ownStateDir(c)
 		if err != nil {
 			return err
 		}
