@@ -70,6 +70,7 @@ func (g *Guard) settle(dead *Guard, mark []byte, at int) error {
 	if _, err := g.baselines.ReadAt(mark, int64(at)); err != nil || mark[0] != '+' { // It may just have ended.
 		return err
 	}
+	dead.walks = g.walks
 	_, failed := dead.Disarm()
 	g.disarmed, mark[0] = g.disarmed || dead.disarmed, '-'
 	_, err := g.baselines.WriteAt(mark, int64(at))

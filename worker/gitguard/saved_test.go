@@ -54,3 +54,19 @@ func TestASavedWalkHidesNothing(t *testing.T) {
 		s.disarm(g, true)
 	}
 }
+
+func TestSettlingADeadRunKeepsItsWalkOutOfTheCurrentFolder(t *testing.T) {
+	s := newScene(t)
+	s.sh("mkdir -p $T/other $T/current {1..20}/{1..20}")
+	t.Chdir(s.dir + "/current")
+	dead := s.survey()
+	s.sh("repo 1/1; hook 1/1/.git/hooks/pre-commit")
+	_ = dead.baselines.Close() // as a kill does
+	for i := range kept {
+		kept[i].Store(nil)
+	}
+	s.disarm(must(Survey(s.dir+"/baselines", []string{s.dir + "/other"}, "")), true)
+	if left := must(os.ReadDir(".")); len(left) > 0 || s.runsCanary("use 1/1") {
+		t.Fatalf("the hook runs, or the current folder has %v", left)
+	}
+}
