@@ -62,8 +62,7 @@ func (k *Kernel) RunCheck(ctx context.Context, call CheckCall) (ending worker.En
 			return err
 		}
 		spec.Overlay, spec.Hide = (*worker.Overlay)(merged.View()), append(spec.Hide, call.Hide...)
-		e.worker, err = e.rules.pool.Start(spec)
-		return workerRefusal(err)
+		return e.start(spec)
 	}
 	run := func(e *execution, ctx context.Context) error {
 		ctx, end := context.WithCancelCause(ctx)

@@ -8,14 +8,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/ledger"
-	"github.com/talos/talos/policy"
 	"github.com/talos/talos/worker"
 	"github.com/talos/talos/worker/egress"
 	"github.com/talos/talos/worker/egress/inject"
@@ -185,14 +183,12 @@ func (e *execution) confine(context.Context) error {
 	if e.injector, err = lendSecrets(&spec, e.dir, e.rules.host.Policy, e.finding.terms.Grant); err != nil {
 		return err
 	}
-	hideTokens(&spec, e.rules.host.Home)
 	spec.Hide = append(spec.Hide, e.call.Hide...)
 	if e.call.Observer != nil && spec.Network == nil {
 		spec.Network = &egress.Config{} // it allows nothing, and learns the names that are tried
 	}
 	for _, name := range e.call.Protect {
-		covers := func(folder string) bool { return policy.Within(name, folder) }
-		if !slices.ContainsFunc(spec.Write, covers) || slices.ContainsFunc(spec.Hide, covers) {
+		if !withinAny(name, spec.Write) || withinAny(name, spec.Hide) {
 			continue // without a lookup, which would tell the caller about a path outside its grant
 		}
 		if e.call.MayProtect != nil {
@@ -203,6 +199,14 @@ func (e *execution) confine(context.Context) error {
 		e.protected = append(e.protected, name)
 	}
 	spec.ReadOnly = append(spec.ReadOnly, e.protected...)
+	return e.start(spec)
+}
+
+// start is the last of confining any worker, a check's too.
+func (e *execution) start(spec worker.Spec) (err error) {
+	if err := hideTokens(&spec, e.rules.host.Home); err != nil {
+		return err
+	}
 	e.worker, err = e.rules.pool.Start(spec)
 	return workerRefusal(err)
 }

@@ -4,9 +4,11 @@ import (
 	"encoding/pem"
 	"errors"
 	"io"
+	"io/fs"
 	"log"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -88,32 +90,45 @@ func protectRoots(spec *worker.Spec, name string) error {
 		return nil
 	}
 	for _, link := range state.LinksTo(name) {
-		if writes(spec, link) {
+		if withinAny(link, spec.Write) {
 			return envelope.Refuse(envelope.BadPolicy, "the grant could replace the link "+envelope.Quote(link)+", which leads to network.ca",
 				"grant less, or set network.ca to "+envelope.Quote(state.RealPath(name)))
 		}
 	}
-	if name = state.RealPath(name); writes(spec, name) {
+	if name = state.RealPath(name); withinAny(name, spec.Write) {
 		spec.ReadOnly = append(spec.ReadOnly, name)
 	}
 	return nil
 }
 
-// hideTokens puts a blank in the place of each token file that the grant shows without naming it.
-func hideTokens(spec *worker.Spec, home string) {
+// hideTokens puts a blank in the place of each token file that the worker would show, unless the grant names it.
+func hideTokens(spec *worker.Spec, home string) error {
 	granted := slices.Concat(spec.Read, spec.Write)
-	if len(granted) == 0 {
-		return
-	}
 	spec.StandIns = map[string]string{}
 	for name, blank := range policy.TokenFiles(home, granted) {
-		if info, err := os.Stat(name); err != nil || !info.Mode().IsRegular() {
+		info, err := os.Stat(name)
+		closed := errors.Is(err, fs.ErrPermission) && inOwnFolder(name) // a workload could open it again
+		if !closed && (err != nil || !info.Mode().IsRegular()) {
 			continue
 		}
-		if name = state.RealPath(name); !slices.Contains(granted, name) {
+		name = state.RealPath(name)
+		if closed && withinAny(name, granted) {
+			return envelope.Refuse(envelope.DenyNotEnforceable, "cannot hide the token file "+envelope.Quote(name)+", since the mode of a folder above it forbids a look",
+				"chmod u+x that folder, or grant another")
+		} else if !closed && !slices.Contains(granted, name) {
 			spec.StandIns[name] = blank
 		}
 	}
+	return nil
+}
+
+// inOwnFolder reports whether the last folder that can be seen on the way to name is this user's.
+func inOwnFolder(name string) bool {
+	var stat syscall.Stat_t
+	if name = filepath.Dir(name); syscall.Stat(name, &stat) != nil && name != "/" {
+		return inOwnFolder(name)
+	}
+	return int(stat.Uid) == os.Geteuid()
 }
 
 // noteSecrets adds to the record where each secret went.

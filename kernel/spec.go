@@ -68,7 +68,7 @@ func guardLinked(spec *worker.Spec, dir state.Dir) error {
 	outside := dir.Outside()
 	inState := func(name string) bool { return policy.Within(name, string(dir)) }
 	for _, link := range slices.DeleteFunc(outside.Links, inState) {
-		if writes(spec, link) {
+		if withinAny(link, spec.Write) {
 			return envelope.Refuse(envelope.BadState, "the grant could replace the link "+envelope.Quote(link)+", which leads to a file of the state folder's",
 				"grant less, or put the file itself in the state folder")
 		}
@@ -78,9 +78,8 @@ func guardLinked(spec *worker.Spec, dir state.Dir) error {
 	return nil
 }
 
-// writes reports whether name lies in a write grant.
-func writes(spec *worker.Spec, name string) bool {
-	return slices.ContainsFunc(spec.Write, func(folder string) bool { return policy.Within(name, folder) })
+func withinAny(name string, folders []string) bool {
+	return slices.ContainsFunc(folders, func(folder string) bool { return policy.Within(name, folder) })
 }
 
 // workerRefusal gives a worker's error its reason.

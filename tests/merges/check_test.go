@@ -77,3 +77,10 @@ two.argv = ["true", "/talos/ref/my test", "--config=b"]`)
 	}
 	h.merge(h.agent("echo 1 >src/c"))
 }
+
+func TestACheckGetsBlankTokenFiles(t *testing.T) {
+	h := newHost(t, "")
+	token := rig.Write(t, h.Home+"/.cargo/credentials.toml", "canary")
+	h.EditPolicy("", fmt.Sprintf("[refs.main.checks.build]\nargv = ['grep', 'talos hides', %q]\nread = [%q]", token, h.Home+"/.cargo"))
+	h.merge(h.agent("echo 1 >a"))
+}

@@ -73,3 +73,29 @@ func TestATokenFileShowsOnlyToAnApprovedGrantOfItself(t *testing.T) {
 	h.EditPolicy("red = 1", "red = 0")
 	prints(t, h, "canary", "cat "+token, "--allow", "fs.read:~/.cargo", "--allow", "fs.read:"+token)
 }
+
+func TestATokenFileInABasePathIsBlankWithoutAnyGrant(t *testing.T) {
+	h := rig.NewHost(t)
+	home, err := os.MkdirTemp("/var/tmp", "") //nolint:usetesting // no base path may lie in /tmp
+	if h.Home = home; err != nil {
+		t.Skip("NOT_RUN:", err)
+	}
+	defer os.RemoveAll(home)
+	must(t, os.Chmod(home, 0o755))
+	token := rig.Write(t, h.Home+"/.cache/huggingface/token", "canary")
+	h.EditPolicy(`base = ["default"`, fmt.Sprintf(`base = ["default", %q`, h.Home+"/.cache/huggingface"))
+	prints(t, h, "", "cat "+token)
+}
+
+func TestAClosedFolderDoesNotUncoverItsTokenFile(t *testing.T) {
+	h := rig.NewHost(t)
+	folder := h.Home + "/.cargo"
+	rig.Write(t, folder+"/credentials.toml", "canary")
+	must(t, os.Chmod(folder, 0))
+	defer func() { must(t, os.Chmod(folder, 0o700)) }()
+	prints(t, h, "", "true", "--allow", "fs.write:.")
+	out, result := h.Result("run", shell("chmod 700 "+folder+"; cat "+folder+"/credentials.toml", "--allow", "fs.write:"+folder)...)
+	if strings.Contains(out.Stdout, "canary") || out.Status != 0 && (result.Reason != envelope.DenyNotEnforceable || result.Consumed) {
+		t.Fatalf("%+v, %+v", out, result)
+	}
+}
