@@ -49,6 +49,10 @@ func readProfiles(c *cli.Context, names []string) (x expansion, err error) {
 			return x, envelope.Refuse(envelope.BadInput, "HOME is not set, so profile "+name+" has no place for its cache", "set it")
 		}
 		if c.String("ref") != "" {
+			if i := slices.IndexFunc(profile.Deny, inCurrentFolder); i >= 0 {
+				return x, envelope.Refuse(envelope.BadInput, "profile "+name+" denies "+envelope.Quote(profile.Deny[i])+" in the current folder, which would not hold in a ref",
+					"use a profile without it, and keep files from changing with --deny file.mutate:GLOB")
+			}
 			// The ref stands in for the current folder, and writing there would go round the review.
 			profile.Allow = slices.DeleteFunc(slices.Clone(profile.Allow), inCurrentFolder)
 		}

@@ -222,3 +222,13 @@ func TestMCPCallsGetTheProfile(t *testing.T) {
 		t.Fatal(got)
 	}
 }
+
+func TestAProfilesRelativeDenyIsNotLostInARef(t *testing.T) {
+	h := rig.NewHost(t)
+	rig.Write(t, h.Work+"/.env", "canary")
+	h.EditPolicy("", "[profiles.site]\nallow = ['fs.write:.']\ndeny = ['fs.read:.env']")
+	h.CreateRef("main")
+	h.Must(shell("! cat .env", "--profile", "site")...)
+	refused(t, h, envelope.BadInput, "--profile", "site", "--ref", "main")
+	h.Must(shell("true", "--profile", "git", "--ref", "main")...)
+}
