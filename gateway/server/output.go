@@ -6,6 +6,7 @@ import (
 	"encoding/base64"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -62,7 +63,11 @@ func (o *output) writer(stream int) io.Writer {
 		}
 		switch o.form {
 		case wire.Frames:
-			return len(chunk), cmp.Or(wire.WriteFrame(o.w, wire.StdoutFrame+wire.FrameKind(stream), chunk), o.control.Flush())
+			var err error
+			for part := range slices.Chunk(chunk, wire.MaxFrameSize) {
+				err = cmp.Or(err, wire.WriteFrame(o.w, wire.StdoutFrame+wire.FrameKind(stream), part))
+			}
+			return len(chunk), cmp.Or(err, o.control.Flush())
 		case wire.Lines:
 			// Base64 needs no escapes, and a JSON encoder takes longer to find that out than the rest of the way takes.
 			o.line = append(o.line[:0], []string{`{"stdout":"`, `{"stderr":"`}[stream]...)

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"encoding/binary"
+	"errors"
 	"io"
 	"slices"
 )
@@ -19,6 +20,9 @@ const (
 
 const frameHeadSize = 5
 
+// MaxFrameSize bounds a frame's data. It holds any bundle, and longer output takes several frames.
+const MaxFrameSize = 64 << 20
+
 // WriteFrame writes data as one frame.
 func WriteFrame(to io.Writer, kind FrameKind, data []byte) error {
 	_, err := to.Write(binary.BigEndian.AppendUint32([]byte{byte(kind)}, uint32(len(data))))
@@ -34,8 +38,11 @@ func ReadFrame(from io.Reader, buffer []byte) (kind FrameKind, data []byte, err 
 	if _, err := io.ReadFull(from, head[:]); err != nil {
 		return 0, nil, err
 	}
-	size := int(binary.BigEndian.Uint32(head[1:]))
-	data = slices.Grow(buffer[:0], size)[:size]
+	size := binary.BigEndian.Uint32(head[1:])
+	if size > MaxFrameSize {
+		return 0, nil, errors.New("a frame is longer than 64 MiB")
+	}
+	data = slices.Grow(buffer[:0], int(size))[:size]
 	_, err = io.ReadFull(from, data)
 	return FrameKind(head[0]), data, err
 }

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"bytes"
+	"strings"
 	"testing"
 )
 
@@ -17,5 +18,11 @@ func TestAFrameIsReadWholeOrNotAtAll(t *testing.T) {
 	}
 	if kind, data, err := ReadFrame(&stream, []byte("an earlier frame")); err != nil || kind != StderrFrame || string(data) != "a\n\xff" {
 		t.Errorf("%d, %q, %v", kind, data, err)
+	}
+}
+
+func TestAnOverlongFrameIsRefusedUnread(t *testing.T) {
+	if _, data, err := ReadFrame(strings.NewReader(`{"verdict":"ALLOW"}`), nil); err == nil || cap(data) > 0 {
+		t.Errorf("it made room for %d bytes: %v", cap(data), err)
 	}
 }
