@@ -80,24 +80,25 @@ func bundlePaths(c *cli.Context) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	if newest := newestBundle(dir.Path(state.Evidence)); newest != "" {
-		return []string{newest}, nil
+	if newest, err := newestBundle(dir.Path(state.Evidence)); newest != "" || err != nil {
+		return []string{newest}, err
 	}
 	return nil, envelope.Refuse(envelope.BadInput, "found no bundle in "+envelope.Quote(dir.Path(state.Evidence)), "make one with `talos run`, or pick another folder with --state")
 }
 
 // newestBundle goes by the verdicts' own times. Names mislead once a recovery has used an index again,
 // and so do the files' times after a rebuild, so each only nominates one.
-func newestBundle(root string) (newest string) {
+func newestBundle(root string) (newest string, err error) {
 	days, _ := fs.Glob(os.DirFS(root), "????-??-??")
 	var nominated []string
 	for _, day := range slices.Backward(days) {
-		if nominated = lastIn(filepath.Join(root, day)); nominated != nil {
+		if nominated, err = lastIn(filepath.Join(root, day)); nominated != nil || err != nil {
 			break
 		}
 	}
+	unlogged, unloggedErr := lastIn(filepath.Join(root, "unlogged"))
 	latest := int64(math.MinInt64)
-	for _, name := range append(lastIn(filepath.Join(root, "unlogged")), nominated...) {
+	for _, name := range append(unlogged, nominated...) {
 		content, _ := state.ReadFile(name, evidence.MaxBundleSize)
 		record, err := evidence.ReadRecord(content)
 		if info, statErr := os.Stat(name); err != nil && statErr == nil {
@@ -107,12 +108,15 @@ func newestBundle(root string) (newest string) {
 			newest, latest = name, record.Leaf.Time
 		}
 	}
-	return newest
+	return newest, cmp.Or(err, unloggedErr)
 }
 
 // lastIn returns the folder's bundle that was written last, and the one whose name comes last.
-func lastIn(folder string) (last []string) {
-	entries, _ := os.ReadDir(folder)
+func lastIn(folder string) (last []string, _ error) {
+	entries, err := os.ReadDir(folder)
+	if err != nil && !os.IsNotExist(err) {
+		return nil, err
+	}
 	var written time.Time
 	for _, entry := range entries {
 		if info, err := entry.Info(); err == nil && strings.HasSuffix(entry.Name(), ".json") {
@@ -123,7 +127,7 @@ func lastIn(folder string) (last []string) {
 			last[1] = name
 		}
 	}
-	return last
+	return last, nil
 }
 
 func verifyBundles(c *cli.Context) (status evidence.Status, err error) {

@@ -206,3 +206,12 @@ func TestVerifierNeverLetsAnEarlierRunOrAPartOfTheEvidencePassForMore(t *testing
 	h.Must("ledger", "recover")
 	wantLast(h.authorize().want(envelope.Authorized, 1).Evidence)
 }
+
+func TestNoEarlierRunIsTheLastBecauseALaterDayCannotBeRead(t *testing.T) {
+	h := newHost(t)
+	h.work()
+	rig.Write(t, h.State+"/evidence/9999-01-01", "no folder")
+	if out := h.Talos("verify-bundle", "--last"); out.Status == 0 {
+		t.Fatalf("%+v", out)
+	}
+}
