@@ -135,8 +135,8 @@ func (d *Draft) WatchRoom(ctx context.Context, full func()) {
 // kernel has let go of the overlay. The draft's worker must have ended.
 func (d *Draft) FreeRoom() {
 	_ = filepath.WalkDir(d.upper(), func(name string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.Type().IsRegular() {
-			_ = os.Truncate(name, 0)
+		if err == nil && entry.Type()&^fs.ModeDir == 0 {
+			_, _ = os.Chmod(name, 0o700), os.Truncate(name, 0) // the walk reads a folder only after this
 		}
 		return nil
 	})

@@ -185,3 +185,13 @@ func TestAskingForAnOldDraftDoesNotRemoveIt(t *testing.T) {
 	check(os.Chtimes(s.folders("drafts/*")[0], time.Time{}, time.Now().Add(-2*layer.DraftLife)))
 	expect(t, "its file", s.last(s.lasting("k"), shell("cat f || true")), "x\n")
 }
+
+func TestFreeRoomEmptiesFilesOfAnyMode(t *testing.T) {
+	s := newSite(t, "true")
+	d := s.fresh()
+	defer d.Close()
+	s.run(d, shell("mkdir closed; echo x >closed/f; chmod 444 closed/f; chmod 0 closed"))
+	d.FreeRoom()
+	check(os.Chmod(d.View().Upper+"/closed", 0o700))
+	expect(t, "its content", string(must(os.ReadFile(d.View().Upper+"/closed/f"))), "")
+}
