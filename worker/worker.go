@@ -157,7 +157,7 @@ func (w *Worker) privileged(s *scope) (names []string, err error) {
 	}
 	if len(names) > maxPrivileged {
 		return nil, &Fault{BadGrantPath, fmt.Sprintf("the write grant holds more than %d files that are setuid, setgid or have a capability, such as %.200q", maxPrivileged, slices.Min(names)),
-			"grant a narrower folder, or --deny fs.write of theirs"}
+			"clear the bits that they do not need, grant a narrower folder, or --deny fs.write of theirs"}
 	}
 	return names, nil
 }
