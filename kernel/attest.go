@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/ledger"
@@ -137,7 +138,7 @@ func enter(dir state.Dir, key *envelope.PrivateKey, log *ledger.Ledger, x eviden
 		file, bundle = dir.Path(state.Evidence, "unlogged", signed.Leaf.Bundle.Hex()+".json"), signed.DSSE
 	}
 	// The file needs no sync: the ledger holds all that it takes to write it again.
-	if writeErr := state.WriteFile(file, bundle, false); writeErr != nil {
+	if writeErr := disk.Replace(file, bundle, false); writeErr != nil {
 		return "", bundle, cmp.Or(err, writeErr)
 	}
 	return file, bundle, err

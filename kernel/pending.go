@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/layer"
 	"github.com/talos/talos/layer/model"
@@ -133,7 +134,7 @@ func (d *draft) published() []string {
 }
 
 func (d *draft) noteLayer(id envelope.Digest) {
-	_ = state.WriteFile(d.Notes(), []byte(strings.Join(append(d.published(), string(id)), "\n")), false)
+	_ = disk.Replace(d.Notes(), []byte(strings.Join(append(d.published(), string(id)), "\n")), false)
 }
 
 // merged returns what the draft's merged layers left at each of their paths.

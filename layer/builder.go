@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"golang.org/x/sys/unix"
 )
 
@@ -107,7 +108,7 @@ func (b *Builder) Finish(m Manifest) (*Layer, error) {
 	if err := unix.Linkat(unix.AT_FDCWD, b.name(), unix.AT_FDCWD, b.store.path(id), unix.AT_SYMLINK_FOLLOW); err != nil && !os.IsExist(err) {
 		return nil, err
 	}
-	if err := syncPath(string(b.store)); err != nil {
+	if err := disk.Sync(string(b.store)); err != nil {
 		return nil, err
 	}
 	return b.store.Open(id)

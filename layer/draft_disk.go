@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"golang.org/x/sys/unix"
 )
 
@@ -25,7 +26,7 @@ func (d *Draft) Begin(call string) error {
 	defer file.Close()
 	info, err := file.Stat()
 	if folder := d.lock.folder; err == nil && info.Size() == 0 {
-		err = cmp.Or(syncPath(folder+"/marker"), syncPath(folder), syncPath(folder+"/.."), syncPath(folder+"/../.."))
+		err = cmp.Or(disk.Sync(folder+"/marker"), disk.Sync(folder), disk.Sync(folder+"/.."), disk.Sync(folder+"/../.."))
 	}
 	if err == nil {
 		_, err = file.WriteString("\n" + call) // a torn word before it stays apart
@@ -84,20 +85,12 @@ func (d *Draft) Sync() error {
 			return err
 		}
 		changed++
-		return syncPath(name)
+		return disk.Sync(name)
 	})
 	if err != nil { // as also for a mode or a depth that keeps the walk out
 		return unix.Syncfs(int(d.lock.file.Fd()))
 	}
 	return nil
-}
-
-func syncPath(name string) error {
-	file, err := os.Open(name)
-	if err != nil {
-		return err
-	}
-	return cmp.Or(file.Sync(), file.Close())
 }
 
 // What a run must leave free on the draft's file system, or half of what it found if that is less.

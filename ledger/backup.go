@@ -10,6 +10,7 @@ import (
 	"github.com/mattn/go-sqlite3"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 )
 
 // Backup writes one snapshot of the database to a new file, while others go on using the ledger.
@@ -44,7 +45,7 @@ func (l *Ledger) Backup(file string) error {
 		if err == nil {
 			err = os.Link(staged.Name(), path) // unlike a rename, it replaces nothing
 		}
-		if err = cmp.Or(err, syncDir(filepath.Dir(path))); err != nil {
+		if err = cmp.Or(err, disk.Sync(filepath.Dir(path))); err != nil {
 			return failed(err)
 		}
 		return nil

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 )
 
 // Create makes an empty ledger with a random audience in the folder dir. It overwrites nothing. If
@@ -84,7 +85,7 @@ func install(dir string, names ...string) error {
 		if err := os.Rename(path+newSuffix, path); err != nil {
 			return refusal(err)
 		}
-		if err := syncDir(dir); err != nil {
+		if err := disk.Sync(dir); err != nil {
 			return refusal(err)
 		}
 	}

@@ -40,14 +40,6 @@ func writeSynced(path string, flags int, data []byte) error {
 	return cmp.Or(err, file.Sync(), file.Close())
 }
 
-func syncDir(dir string) error {
-	file, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	return cmp.Or(file.Sync(), file.Close())
-}
-
 // holds reports whether dir has one of these files, and errs on the side of yes.
 func holds(dir string, names ...string) bool {
 	return slices.ContainsFunc(names, func(name string) bool {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 )
 
 // A Recovery says what Recover found and did.
@@ -67,7 +68,7 @@ func (r *recovery) run(dir string) (err error) {
 		return err
 	}
 	if err := os.Remove(filepath.Join(r.dir, corruptName)); !errors.Is(err, fs.ErrNotExist) {
-		return cmp.Or(err, syncDir(r.dir))
+		return cmp.Or(err, disk.Sync(r.dir))
 	}
 	return nil
 }
@@ -200,5 +201,5 @@ func (r *recovery) moveAside() (err error) {
 			return err
 		}
 	}
-	return cmp.Or(syncDir(r.Aside), syncDir(r.dir))
+	return cmp.Or(disk.Sync(r.Aside), disk.Sync(r.dir))
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 )
 
 const maxNoteSize = 1024
@@ -147,7 +148,7 @@ func keepOutside(dir string, leaf envelope.Leaf) error {
 	if err := writeSynced(filepath.Join(dir, revokedName), os.O_APPEND, append([]byte("\n"), data...)); err != nil {
 		return err
 	}
-	return syncDir(dir)
+	return disk.Sync(dir)
 }
 
 // readOutside returns the revocations in ledger.revoked, and how many of its lines are none.

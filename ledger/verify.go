@@ -10,6 +10,7 @@ import (
 	"golang.org/x/mod/sumdb/tlog"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 )
 
 // Verify recomputes the log from its leaves, in constant memory, and checks it against the head and
@@ -41,7 +42,7 @@ func (l *Ledger) scanVerified(query func(*tx) error) error {
 	if err == nil || envelope.ReasonOf(err) != envelope.LedgerCorrupt {
 		return err
 	}
-	if failure := cmp.Or(writeSynced(l.path(corruptName), 0, nil), syncDir(l.dir)); failure != nil {
+	if failure := cmp.Or(writeSynced(l.path(corruptName), 0, nil), disk.Sync(l.dir)); failure != nil {
 		return errCorrupt("it fails verification, and runs may go on, since that cannot be recorded: " + failure.Error())
 	}
 	return err

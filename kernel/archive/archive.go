@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel/state"
@@ -116,7 +117,7 @@ func (s *Store) Archive(to string, before time.Time) (tally Tally, err error) {
 			tally.Keyless++
 			continue
 		}
-		if err := state.WriteFile(filepath.Join(to, name), content, false); err != nil {
+		if err := disk.Replace(filepath.Join(to, name), content, false); err != nil {
 			return tally, err
 		}
 		if sameFile(filepath.Join(to, name), s.dir.Path(state.Evidence, name)) {

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/ledger"
@@ -64,7 +65,7 @@ func (s *Store) restore(stored ledger.Stored, tally *Tally) error {
 	}
 	file := s.dir.Path(state.Evidence, name)
 	if found, _ := state.ReadFile(file, evidence.MaxBundleSize); !bytes.Equal(found, content) {
-		if err := state.WriteFile(file, content, false); err != nil {
+		if err := disk.Replace(file, content, false); err != nil {
 			return err
 		}
 		tally.Written++

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/crypto/ssh"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/kernel"
-	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/layer"
 	"github.com/talos/talos/policy"
 )
@@ -33,7 +33,7 @@ func (r Refs) moved(ctx context.Context, ref string) {
 			break
 		}
 		data, _ := envelope.Canonical(p.stack)
-		_, kept = state.WriteFile(r.Dir.Path(stacksFolder, ref), data, true), p
+		_, kept = disk.Replace(r.Dir.Path(stacksFolder, ref), data, true), p
 	}
 	if p, err := r.Dir.Policy(); err == nil && kept.tip.Height > 0 {
 		if head, err := kernel.SiteOf(r.Dir, r.Log, p).Head(ctx, ref, kept.tip); err == nil { // so that the next run finds it ready

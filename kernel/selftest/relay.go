@@ -19,7 +19,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/talos/talos/kernel/state"
+	"github.com/talos/talos/envelope/disk"
 	"golang.org/x/sys/unix"
 )
 
@@ -106,7 +106,7 @@ func grantHost(s *site, secret bool) *ear {
 	s.write("../root.pem", root)
 	initState(s.call.state, fmt.Sprintf(relayPolicy, s.path("../root.pem"), s.Port))
 	if s.flags("--allow", fetch(grantedHost, s.Port)); secret {
-		must(state.WriteFile(s.path("../state/secrets/canary"), []byte(secretValue), false))
+		must(disk.Replace(s.path("../state/secrets/canary"), []byte(secretValue), false))
 		s.flags("--allow", "secret.use:canary", "--allow", "fs.read:"+s.Dir)
 	}
 	return e

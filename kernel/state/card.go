@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/ledger"
 	"github.com/talos/talos/policy"
 )
@@ -64,7 +65,7 @@ func (d Dir) Announce(log *ledger.Ledger, again bool) error {
 	if err := log.Announce(note); err != nil {
 		return err
 	}
-	return WriteFile(d.Path(announced), note, false)
+	return disk.Replace(d.Path(announced), note, false)
 }
 
 // A Host is one of the fleet, as the database tells of it.

@@ -12,6 +12,7 @@ import (
 	"github.com/go-json-experiment/json"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/ledger"
 	"github.com/talos/talos/policy"
 )
@@ -106,10 +107,10 @@ func (d Dir) Import(x policy.Export) (added []policy.Root, err error) {
 	}
 	return added, d.locked(func() error {
 		if before, err := os.ReadFile(d.Path(PolicyFile)); err == nil {
-			if err := WriteFile(d.Path(PolicyBeforeImport), before, true); err != nil {
+			if err := disk.Replace(d.Path(PolicyBeforeImport), before, true); err != nil {
 				return err
 			}
 		}
-		return WriteFile(d.Path(PolicyFile), file, true)
+		return disk.Replace(d.Path(PolicyFile), file, true)
 	})
 }

@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/ledger"
 	"github.com/talos/talos/policy"
 )
@@ -88,7 +89,7 @@ func (d Dir) create(fleet Fleet) error {
 	if err := cmp.Or(err, d.ensure(PolicyFile, policyFile), d.ensure(TrustFile, roots)); err != nil {
 		return err
 	}
-	return cmp.Or(os.Remove(d.Path(unfinished)), syncFolder(string(d)))
+	return cmp.Or(os.Remove(d.Path(unfinished)), disk.Sync(string(d)))
 }
 
 // ownTrust makes the folder's keys if need be, and returns their roots and the host's name.
@@ -111,7 +112,7 @@ func (d Dir) ensure(name string, data []byte) error {
 	if d.has(name) {
 		return nil
 	}
-	return WriteFile(d.Path(name), data, true)
+	return disk.Replace(d.Path(name), data, true)
 }
 
 // ensureKey returns the named key, after making it and its .pub file if they are absent.
@@ -173,7 +174,7 @@ func (d Dir) ChangeTrust(change func(*policy.Trust) error) error {
 		if err != nil {
 			return err
 		}
-		return WriteFile(d.Path(TrustFile), file, true)
+		return disk.Replace(d.Path(TrustFile), file, true)
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"io/fs"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 )
 
 const instructionsFolder = "instructions"
@@ -14,7 +15,7 @@ func (d Dir) KeepInstructions(text []byte) error {
 	if _, err := d.Instructions(digest); err == nil {
 		return nil
 	}
-	if err := WriteFile(d.Path(instructionsFolder, digest.Hex()), text, true); err != nil {
+	if err := disk.Replace(d.Path(instructionsFolder, digest.Hex()), text, true); err != nil {
 		return envelope.Refuse(envelope.BadState, "cannot keep the instructions: "+err.Error(), "make the state folder writable")
 	}
 	return nil

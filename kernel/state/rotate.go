@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/ledger"
 	"github.com/talos/talos/policy"
 )
@@ -78,8 +79,8 @@ func (d Dir) writeKey(name string, key *envelope.PrivateKey, suffix string, publ
 	if err := cmp.Or(privateErr, publicErr); err != nil {
 		return err
 	}
-	if err := WriteFile(d.Path(name), private, true); err != nil {
+	if err := disk.Replace(d.Path(name), private, true); err != nil {
 		return err
 	}
-	return WriteFile(d.Path(name+suffix), public, true)
+	return disk.Replace(d.Path(name+suffix), public, true)
 }

@@ -3,7 +3,6 @@
 package state
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +11,7 @@ import (
 	"path/filepath"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/policy"
 )
 
@@ -110,7 +110,7 @@ func (d Dir) Remember(p *policy.Policy) error {
 	if _, err := os.Lstat(name); err == nil {
 		return nil
 	}
-	if err := WriteFile(name, p.JSON(), true); err != nil {
+	if err := disk.Replace(name, p.JSON(), true); err != nil {
 		return envelope.Refuse(envelope.BadState, "cannot keep a copy of the policy: "+err.Error(), "make the state folder writable")
 	}
 	return nil
@@ -145,36 +145,4 @@ func (d Dir) Key(name string) (*envelope.PrivateKey, error) {
 		return nil, envelope.Refuse(envelope.BadState, fmt.Sprintf("%s holds no unencrypted Ed25519 private key", d.Path(name)), "restore it")
 	}
 	return key, nil
-}
-
-// WriteFile replaces a private file in one step, and makes its folder if need be.
-func WriteFile(name string, data []byte, durable bool) error {
-	folder := filepath.Dir(name)
-	file, err := os.CreateTemp(folder, ".new-")
-	if errors.Is(err, fs.ErrNotExist) && os.MkdirAll(folder, 0o700) == nil {
-		file, err = os.CreateTemp(folder, ".new-")
-	}
-	if err != nil {
-		return err
-	}
-	if _, err = file.Write(data); err == nil && durable {
-		err = file.Sync()
-	}
-	if err = cmp.Or(err, file.Close()); err == nil {
-		err = os.Rename(file.Name(), name)
-	}
-	if err != nil {
-		_ = os.Remove(file.Name())
-	} else if durable {
-		err = syncFolder(folder)
-	}
-	return err
-}
-
-func syncFolder(name string) error {
-	folder, err := os.Open(name)
-	if err != nil {
-		return err
-	}
-	return cmp.Or(folder.Sync(), folder.Close())
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/talos/talos/envelope"
 	"github.com/talos/talos/envelope/progress"
 	"github.com/talos/talos/layer"
+	"github.com/talos/talos/policy"
 	"golang.org/x/sys/unix"
 )
 
@@ -25,7 +26,7 @@ type Summary struct {
 // Export makes in the folder the changes that the ref has had since the two were last alike. If the
 // person changed one of those paths too, it changes nothing. After any failure it can be run again.
 func (c Copy) Export(stack layer.Stack) (Summary, error) {
-	if inGit(c.Dir) || within(c.Dir, c.State) {
+	if inGit(c.Dir) || policy.Within(c.Dir, c.State) {
 		return Summary{}, envelope.Refuse(envelope.BadInput, envelope.Quote(c.Dir)+" is in .git or in the state folder", "export to another folder")
 	}
 	want, err := c.Store.Compose(stack)
@@ -81,9 +82,6 @@ func (c Copy) lock() (folder, error) {
 }
 
 func inGit(name string) bool { return slices.ContainsFunc(strings.Split(name, "/"), layer.IsGit) }
-func within(name, in string) bool {
-	return strings.HasPrefix(name+"/", strings.TrimSuffix(in, "/")+"/")
-}
 
 // A plan is all that an export will do, settled before it does any of it.
 type plan struct {
@@ -133,14 +131,14 @@ func (p *plan) consider(name string) error {
 	if err != nil {
 		return err
 	}
-	if len(p.begun) > 0 && !within(path.Join(p.Dir, name), p.State) {
+	if len(p.begun) > 0 && !policy.Within(path.Join(p.Dir, name), p.State) {
 		_ = p.folder.at(name, func(parent int, _ string) error { return unix.Unlinkat(parent, p.folder.spare, 0) })
 	}
 	ours := seen.Entry == base || slices.ContainsFunc(p.begun, func(t *layer.Tree) bool { return halfway(base, t.Node(name).Entry, seen.Entry) })
 	switch full := path.Join(p.Dir, name); {
 	case seen.Entry == want:
 	case !ours && (base == want || seen.Type == want.Type && seen.Sum == want.Sum): // the person's edit, or permissions
-	case !ours && (seen.Type != layer.Folder || base.Type != layer.Folder), within(full, p.State), within(p.State, full):
+	case !ours && (seen.Type != layer.Folder || base.Type != layer.Folder), policy.Within(full, p.State), policy.Within(p.State, full):
 		p.conflicts = append(p.conflicts, name)
 	case seen.Type == layer.Folder && want.Type != layer.Folder:
 		names, err := p.folder.names(name)

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/layer"
 )
 
@@ -45,18 +46,10 @@ func (c Copy) load() (r record, err error) {
 
 func (c Copy) save(r record) error {
 	data, err := envelope.Canonical(r)
-	if err := errors.Join(err, os.MkdirAll(filepath.Dir(c.recordFile()), 0o700)); err != nil {
-		return err
-	}
-	file, err := os.CreateTemp(filepath.Dir(c.recordFile()), "new-")
 	if err != nil {
 		return err
 	}
-	_, err = file.Write(data)
-	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
-		return errors.Join(err, os.Remove(file.Name()))
-	}
-	return os.Rename(file.Name(), c.recordFile())
+	return disk.Replace(c.recordFile(), data, true)
 }
 
 // shared returns what the folder and the ref, whose stack is now, last had in common.

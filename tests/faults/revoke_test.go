@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/kernel/state"
 	"github.com/talos/talos/tests/rig"
 )
@@ -139,7 +140,7 @@ func TestOutputThatFailsStopsNoRevocation(t *testing.T) {
 func TestAuditListsWhatAStolenKeyAuthorised(t *testing.T) {
 	h := newHost(t)
 	stolen := h.Approver("approver")
-	h.check(state.WriteFile(h.Dir+"/stolen", []byte(rig.Read(t, stolen)), false))
+	h.check(disk.Replace(h.Dir+"/stolen", []byte(rig.Read(t, stolen)), false))
 	stolenID := h.fingerprint(stolen + ".pub")
 	replacement := h.Approver("approver") // a second key of the same name
 	h.Must("run", "--approvals", "1", "--approve-with", h.Dir+"/stolen", "--tenant", "acme", "--", "echo", "by the thief")

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/talos/talos/envelope"
+	"github.com/talos/talos/envelope/disk"
 	"github.com/talos/talos/evidence"
 	"github.com/talos/talos/kernel/refs"
 	"github.com/talos/talos/kernel/state"
@@ -110,7 +111,7 @@ func TestSwappedOrAlteredLayerIsFound(t *testing.T) {
 	replace := func(id string, data []byte) (old []byte) {
 		file := h.State + "/layers/" + id[7:] + ".layer"
 		old = must(os.ReadFile(file))
-		check(state.WriteFile(file, data, false))
+		check(disk.Replace(file, data, false))
 		return old
 	}
 	honest := replace(deep, replace(twin, nil))
