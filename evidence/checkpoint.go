@@ -34,7 +34,7 @@ type logKey struct {
 
 // newLogKey names a log after its key and its ledger's audience. A recovery may fork the log, and
 // always changes the audience, so no two checkpoints of one origin are inconsistent, as C2SP demands.
-// The earliest bundles have an origin without an audience.
+// Stored bundles may have an origin without an audience.
 func newLogKey(public envelope.PublicKey, audience string) logKey {
 	const ed25519Type = "\x01"
 	name := sha256.Sum256(public.Ed25519())

@@ -17,7 +17,7 @@ type Inclusion struct {
 	Audience string    // the ledger's at that size, which names the log in a checkpoint
 }
 
-// storedProof is what the table of bundles holds of in. The earliest rows end before the audience.
+// storedProof is what the table of bundles holds of in. A stored row may end before the audience.
 func (in Inclusion) storedProof() []byte { return append(packHashes(in.Proof), in.Audience...) }
 
 // splitProof is the inverse. A proof has a hash for each set bit of its index.
