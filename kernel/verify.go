@@ -149,7 +149,7 @@ func checkApprovals(f *Finding, in *Input) error {
 		}
 		return envelope.Refuse(envelope.ApprovalRequired,
 			fmt.Sprintf("%s needs approval by %d trusted approver(s), and has %d", what, f.terms.Approvals, len(approvers)),
-			"get one with `talos approve` (--approve-with for `run`) from a key added by `talos trust add --role approver`")
+			"grant less, or get one with `talos approve` (--approve-with for `run`) from a key added by `talos trust add --role approver`")
 	}
 	return nil
 }

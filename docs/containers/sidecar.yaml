@@ -59,6 +59,7 @@ spec:
             - sh
             - -ec
             - |
+              rm -f /run/talos/talos.sock # a killed server's would pass the probe
               talos policy export >/run/talos/export.new
               mv /run/talos/export.new /run/talos/export.json
               exec talos serve --socket /run/talos/talos.sock --caller 1001=acme

@@ -50,7 +50,7 @@ func follow(h *rig.Host, rounds int, bin, flags, command string) (pasted string)
 // lay copies programs to a folder, as a version manager would.
 func lay(t *testing.T, to string, from ...string) {
 	t.Helper()
-	const script = `mkdir -p "$0" && { cp -RlL "$@" "$0" || { rm -rf "$0"/* && cp -RL "$@" "$0"; }; }`
+	const script = `mkdir -p "$0" && { cp -alL "$@" "$0" || { rm -rf "$0"/* && cp -RL "$@" "$0"; }; }`
 	if out, err := exec.Command("sh", append([]string{"-c", script, to}, from...)...).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
@@ -136,7 +136,7 @@ func TestThreeRoundsLeadToAWorkingNpmTest(t *testing.T) {
 
 func TestOneRoundMendsACommandThatCouldNotStart(t *testing.T) {
 	h := rig.NewHost(t)
-	lay(t, h.Home+"/tools/real", "/bin/sh")
+	rig.Write(t, h.Home+"/tools/real/sh", rig.Read(t, "/bin/sh"))
 	rig.Write(t, h.Home+"/tools/bin/greet", "#!/bin/sh\ncat name\n")
 	rig.Write(t, h.Work+"/name", "ann")
 	expectFlags(t, follow(h, 1, h.Home+"/tools/bin", "", "greet name"),
