@@ -61,6 +61,9 @@ func (k *Kernel) RunCheck(ctx context.Context, call CheckCall) (ending worker.En
 		if err != nil {
 			return err
 		}
+		if err := keepCachesApart(&spec, e.rules.host, ""); err != nil {
+			return err
+		}
 		spec.Overlay, spec.Hide = (*worker.Overlay)(merged.View()), append(spec.Hide, call.Hide...)
 		return e.start(spec)
 	}

@@ -78,6 +78,14 @@ two.argv = ["true", "/talos/ref/my test", "--config=b"]`)
 	h.merge(h.agent("echo 1 >src/c"))
 }
 
+func TestACheckSeesNoTenantsCache(t *testing.T) {
+	h := newHost(t, "")
+	cached := rig.Write(t, h.Home+"/.cache/talos/other/go/canary", "")
+	beside := rig.Write(t, h.Home+"/.cache/beside", "")
+	h.EditPolicy("", fmt.Sprintf("[refs.main.checks.build]\nargv = ['test', '-e', %q, '-a', '!', '-e', %q]\nread = [%q]", beside, cached, h.Home+"/.cache"))
+	h.merge(h.agent("echo 1 >a"))
+}
+
 func TestACheckGetsBlankTokenFiles(t *testing.T) {
 	h := newHost(t, "")
 	token := rig.Write(t, h.Home+"/.cargo/credentials.toml", "canary")
