@@ -116,7 +116,9 @@ func TestLaterFilesAreNewerAlsoInAHeadMadeAgain(t *testing.T) {
 	s := newSite(t, "echo 1 >a; echo 1 >b; echo 1 >c")
 	s.commit("echo 2 >b")
 	s.last(s.lasting("k"), shell("echo 3 >c"))
-	times := func() string { return s.last(s.lasting("k"), shell("stat -c '%y %n' * | sort -r | cut -d' ' -f4; stat -c %y *")) }
+	times := func() string {
+		return s.last(s.lasting("k"), shell("stat -c '%y %n' * | sort -r | cut -d' ' -f4; stat -c %y *"))
+	}
 	before := times()
 	check(os.Remove(s.folders(heads)[0] + "/marker"))
 	expect(t, "times", times(), before)
