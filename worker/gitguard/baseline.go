@@ -83,6 +83,8 @@ func (g *Guard) Close() {
 		if g.line >= 0 {
 			_, _ = g.baselines.WriteAt([]byte("-"), g.line) // If this fails, the next run settles it.
 		}
+		// A child that is being forked holds the descriptor too, and would keep the line locked.
+		_ = unix.FcntlFlock(g.baselines.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_UNLCK})
 		_ = g.baselines.Close()
 	}
 }

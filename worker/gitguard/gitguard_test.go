@@ -338,6 +338,7 @@ func TestAnEndlessChainReusesItsLines(t *testing.T) {
 	size := len(must(os.ReadFile(s.dir + "/baselines")))
 	for range 100 {
 		next := must(Survey(s.dir+"/baselines", []string{s.w}, ""))
+		defer unix.Close(must(unix.FcntlInt(last.baselines.Fd(), unix.F_DUPFD_CLOEXEC, 0))) // as a fork in progress holds it
 		last.Close()
 		last = next
 	}
