@@ -57,11 +57,9 @@ func (c Config) stable(name string, writable bool) bool {
 // Resolve finds on the host the file that a worker would run for spec, so that an issuer can pin it.
 // The worker decides for itself, and a difference refuses the run.
 func (c Config) Resolve(spec Spec) (Executable, error) {
-	in := func(name string, folders ...[]string) bool {
-		return slices.ContainsFunc(slices.Concat(folders...), func(folder string) bool { return within(name, folder) })
-	}
+	granted := slices.Concat(spec.Read, spec.Write, deviceFiles(spec.Devices))
 	visible := func(name string) bool {
-		return (spec.inOverlay(name) || withinAny(name, c.Base) || in(name, spec.Read, spec.Write, deviceFiles(spec.Devices))) && !in(name, spec.Hide)
+		return (spec.inOverlay(name) || withinAny(name, c.Base) || withinOne(name, granted)) && !withinOne(name, spec.Hide)
 	}
 	failure := notFound(&spec)
 	for _, name := range c.candidates(&spec) {
@@ -78,7 +76,7 @@ func (c Config) Resolve(spec Spec) (Executable, error) {
 			continue
 		}
 		executable := Executable{Path: resolved}
-		if c.stable(resolved, in(resolved, spec.Write)) {
+		if c.stable(resolved, withinOne(resolved, spec.Write)) {
 			executable.Sum, err = c.cachedDigest(file)
 		} else {
 			executable.Sum, err = digest(file, io.Discard)

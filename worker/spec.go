@@ -13,6 +13,7 @@ import (
 	"crypto/sha256"
 	"io"
 	"path"
+	"slices"
 	"strings"
 	"time"
 
@@ -135,6 +136,11 @@ type Output struct {
 func within(name, folder string) bool {
 	rest, found := strings.CutPrefix(name, folder)
 	return found && (rest == "" || rest[0] == '/' || folder == "/")
+}
+
+// withinOne reports whether name is within one of the folders, taken literally.
+func withinOne(name string, folders []string) bool {
+	return slices.ContainsFunc(folders, func(folder string) bool { return within(name, folder) })
 }
 
 // withinAny reports whether name is within one of the folders, which may be globs.

@@ -72,7 +72,7 @@ func (pool *Pool) Start(spec Spec) (*Worker, error) {
 
 func (w *Worker) start(s *scope) error {
 	// Anywhere else, a write would land in a private folder and be lost.
-	if name := w.spec.Path; w.spec.changesFile() && !w.spec.inOverlay(name) && (!s.writable(name) || slices.ContainsFunc(w.spec.Hide, func(hidden string) bool { return within(name, hidden) })) {
+	if name := w.spec.Path; w.spec.changesFile() && !w.spec.inOverlay(name) && (!s.writable(name) || withinOne(name, w.spec.Hide)) {
 		return &Fault{BadGrantPath, fmt.Sprintf("no worker may write %q", name), "name another path"}
 	}
 	w.readOnlyTmp = s.byPath["/tmp"] != nil && !s.writable("/tmp")
@@ -147,7 +147,7 @@ const maxPrivileged = 256
 func (w *Worker) privileged(s *scope) (names []string, err error) {
 	excepted := slices.Concat(w.spec.Hide, w.spec.ReadOnly)
 	for _, file := range w.git.Privileged() {
-		if !s.writable(file.Path) || slices.ContainsFunc(excepted, func(folder string) bool { return within(file.Path, folder) }) {
+		if !s.writable(file.Path) || withinOne(file.Path, excepted) {
 			continue
 		}
 		// The group's bits bound what an ACL gives.
